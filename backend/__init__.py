@@ -1,0 +1,1 @@
+"""Engines, models and checkpoints. Knows nothing of stored chats."""

@@ -1,0 +1,53 @@
+"""One family of errors. Each says what went wrong and what to do next."""
+
+
+class KvchatError(Exception):
+    """A failure that the user can act on."""
+
+    def __init__(self, problem: str, next_step: str = "") -> None:
+        super().__init__(f"{problem} {next_step}".strip())
+        self.problem = problem
+        self.next_step = next_step
+
+
+class ConfigError(KvchatError):
+    """A setting has a wrong name or value."""
+
+
+class ModelError(KvchatError):
+    """A model cannot be found, downloaded or read."""
+
+
+class EngineError(KvchatError):
+    """An engine or server cannot start, or refused a request."""
+
+
+class ConnectionLost(EngineError):
+    """The server could not be reached, stalled, or went away in mid-answer."""
+
+
+class RequestRefused(EngineError):
+    """The server answered with an error status."""
+
+    def __init__(self, status: int, problem: str, next_step: str = "") -> None:
+        super().__init__(problem, next_step)
+        self.status = status
+
+
+class ContextOverflow(KvchatError):
+    """The prompt does not fit in the context window."""
+
+    def __init__(self, prompt_tokens: int | None, context_size: int | None) -> None:
+        needs = f"needs {prompt_tokens:,} tokens" if prompt_tokens else "is too long"
+        holds = f", and the context holds {context_size:,}" if context_size else " for the context"
+        super().__init__(
+            f"The chat {needs}{holds}.",
+            "Raise --ctx-size, shorten the message, or make room with /compact "
+            "(ask: --overflow compact or --overflow latest).",
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_size = context_size
+
+
+class Cancelled(Exception):
+    """Work was stopped on request. Never shown as an error."""

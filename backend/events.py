@@ -1,0 +1,93 @@
+"""What the backend reports while it works."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+CacheSource = Literal["memory", "disk", "none", "unknown"]
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """How a prompt was read: prompt = reused + reprocessed + new. None means not reported."""
+
+    prompt_tokens: int | None = None
+    reused_tokens: int | None = None
+    reprocessed_tokens: int | None = None
+    new_tokens: int | None = None
+    cache_source: CacheSource = "unknown"
+    miss_reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    """A slow step: loading, hashing, downloading, waiting. Amounts are bytes."""
+
+    text: str
+    done: int | None = None
+    total: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """Something that the user should be told once."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class EngineReady:
+    """The engine that will answer, as it describes itself."""
+
+    model: str
+    kind: str
+    context_size: int | None = None
+    device: str | None = None
+    gpu_layers: int | None = None
+    family: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The user is waiting for the prompt. `position` tokens are in place, reused ones included."""
+
+    counts: Counts
+    position: int
+    seconds_left: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Background:
+    """Tokens are being read ahead of the user. `position` of `total` are in place."""
+
+    activity: Literal["restoring", "warming", "reading ahead"]
+    position: int
+    total: int
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class SaveState:
+    """Whether a restart now would keep the `tokens` that have been read."""
+
+    state: Literal["saving", "saved", "unsaved", "unavailable"]
+    tokens: int | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """More of a reply. `generated` is the engine's count of tokens so far, where it gives one."""
+
+    text: str = ""
+    reasoning: str = ""
+    generated: int | None = None
+    tokens_per_second: float | None = None
+
+
+Event = Status | Notice | EngineReady | Reading | Background | SaveState | Delta
+Report = Callable[[Event], None]
+
+
+def ignore(event: object) -> None:
+    """A listener for callers that want no progress."""

@@ -1,0 +1,1 @@
+"""Finding a GPU and installing an engine build that can use it."""

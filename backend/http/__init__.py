@@ -1,0 +1,1 @@
+"""Talking to llama.cpp and to OpenAI-compatible servers."""

@@ -1,0 +1,1 @@
+"""Finding, downloading and describing model files."""

@@ -1,0 +1,1 @@
+"""Producing a reply while evaluating as little as possible."""

@@ -1,0 +1,1 @@
+"""Chat trees, their store, and the conversation that drives an engine."""

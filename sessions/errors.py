@@ -1,0 +1,15 @@
+"""Errors about chats and their files."""
+
+from kvchat.backend.errors import KvchatError
+
+
+class NotFound(KvchatError):
+    """No chat or message has this id, or several start with it."""
+
+
+class StoreError(KvchatError):
+    """The chat database cannot be opened or written."""
+
+
+class InputError(KvchatError):
+    """A message, attachment or imported file is refused."""

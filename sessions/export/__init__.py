@@ -1,0 +1,1 @@
+"""Writers that take chats out of kvchat."""

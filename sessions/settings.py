@@ -1,0 +1,65 @@
+"""What a chat can remember. The same names serve `config.toml`, presets and `/set`."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from kvchat.backend.settings import setting
+
+SAMPLERS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repeat_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+# These name files, programs and hosts, so they are never taken from an imported file.
+LOCAL_SETTINGS = ("model", "server", "url", "slot_dir", "llama_server")
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """None leaves a setting to the next source in line."""
+
+    model: str | None = setting(None, "A GGUF path, a Hugging Face name or a catalogue name.")
+    server: str | None = setting(None, "The name of a `[servers.NAME]` profile.")
+    url: str | None = setting(None, "A running server to use in place of kvchat's engine.")
+    slot_dir: str | None = setting(None, "That server's `--slot-save-path`, as seen from here.")
+    llama_server: str | None = setting(None, "Your own llama-server program, for kvchat to start.")
+    ctx_size: int | None = setting(
+        None, "Context in tokens. Default: the model's, up to 32,768, fitted to memory.", least=64
+    )
+    system: str | None = setting(None, "The system prompt.")
+    exact: bool | None = setting(None, "Bit-identical replies whatever the cache holds.")
+    thinking: bool | None = setting(None, "Whether a reasoning model thinks first.")
+    seed: int | None = setting(
+        None, "Sampling seed. Default: a new one for each reply.", least=0, most=2**32 - 2
+    )
+    max_tokens: int | None = setting(None, "Longest reply.", least=1, most=2**31 - 1)
+    temperature: float | None = setting(None, "Randomness; 0 takes the likeliest token.", least=0)
+    top_k: int | None = setting(None, "Sample among this many tokens.", least=0, most=2**31 - 1)
+    top_p: float | None = setting(None, "Sample within this probability mass.", least=0, most=1)
+    min_p: float | None = setting(
+        None, "Drop tokens below this share of the best.", least=0, most=1
+    )
+    repeat_penalty: float | None = setting(None, "Discourages recent tokens; 1 is off.", least=0)
+    presence_penalty: float | None = setting(None, "Discourages any token seen.", least=-2, most=2)
+    frequency_penalty: float | None = setting(
+        None, "Discourages frequent tokens.", least=-2, most=2
+    )
+
+    def chosen(self) -> dict[str, Any]:
+        """The settings that have a value."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return {name: value for name, value in values if value is not None}
+
+    def over(self, base: "ChatSettings") -> "ChatSettings":
+        """These settings, with gaps filled from `base`."""
+        # Where a chat runs is one choice: naming a new place drops the parts of the old one.
+        if self.url or self.server:
+            if (self.url, self.server) != (base.url, base.server):
+                base = replace(base, model=None, server=None, url=None, slot_dir=None)
+        elif self.llama_server or (self.model or "").lower().endswith(".gguf"):
+            base = replace(base, server=None, url=None, slot_dir=None)
+        return replace(base, **self.chosen())

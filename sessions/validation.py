@@ -1,0 +1,87 @@
+"""Checks settings against the dataclasses that define them, whether typed or read from TOML."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import Field, fields
+from types import UnionType
+from typing import Any, TypeVar, get_args
+
+from kvchat.backend.errors import ConfigError
+from kvchat.backend.units import parse_bytes
+
+T = TypeVar("T")
+
+_SWITCH = {"true": True, "on": True, "yes": True, "1": True}
+_SWITCH |= {"false": False, "off": False, "no": False, "0": False}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+
+def build(kind: type[T], values: Mapping[str, object], prefix: str = "") -> T:
+    """An instance of a settings class. Text is converted; a wrong name or value is refused."""
+    known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
+    checked = {}
+    for name, value in values.items():
+        if name not in known:
+            raise unknown_name(prefix + name, [prefix + other for other in known])
+        checked[name] = _checked(known[name], value, prefix + name)
+    return kind(**checked)
+
+
+def table(value: object, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ConfigError(f"{name} must be a section.", f"Write it as [{name}].")
+    return value
+
+
+def unknown_name(name: str, known: Iterable[str], noun: str = "setting") -> ConfigError:
+    from difflib import get_close_matches
+
+    known = list(known)
+    if close := get_close_matches(name, known, n=1, cutoff=0.5):
+        hint = f"Did you mean {close[0]}?"
+    else:
+        hint = f"The choices are {', '.join(known)}." if known else "Add it to config.toml."
+    return ConfigError(f"There is no {noun} named {name!r}.", hint)
+
+
+def _checked(field: Field[Any], value: object, name: str) -> object:
+    limits = field.metadata
+    kind = get_args(field.type)[0] if isinstance(field.type, UnionType) else field.type
+    try:
+        if limits.get("size") and isinstance(value, str):
+            value = parse_bytes(value)
+        result = _converted(kind, value)
+    except ValueError:
+        expected = _EXPECTED.get(kind, "a list of text")  # type: ignore[arg-type]
+        expected = 'a size such as "5GB"' if limits.get("size") else expected
+        raise ConfigError(f"{name} cannot be {value!r}.", f"Give {expected}.") from None
+    if "choices" in limits and result not in limits["choices"]:
+        hint = f"Choose among {', '.join(limits['choices'])}."
+    elif "least" in limits and result < limits["least"]:
+        hint = f"The least is {limits['least']:,}."
+    elif "most" in limits and result > limits["most"]:
+        hint = f"The most is {limits['most']:,}."
+    else:
+        return result
+    raise ConfigError(f"{name} cannot be {value!r}.", hint)
+
+
+def _converted(kind: object, value: object) -> Any:
+    if kind is bool:
+        if (switch := _SWITCH.get(str(value).lower())) is not None:
+            return switch
+    elif kind is int:
+        return int(str(value))
+    elif kind is float:
+        if math.isfinite(number := float(str(value))):
+            return number
+    elif kind is str:
+        if isinstance(value, str):
+            return value
+    elif isinstance(value, str):
+        import shlex
+
+        return tuple(shlex.split(value))
+    elif isinstance(value, list | tuple):
+        return tuple(str(item) for item in value)
+    raise ValueError(value)

@@ -1,0 +1,3 @@
+from kvchat.tui.cli.main import main
+
+main()

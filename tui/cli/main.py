@@ -1,0 +1,110 @@
+"""The `kvchat` command. Each subcommand's module loads only when it is used."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Any, NoReturn
+
+import click
+
+from kvchat.backend.errors import KvchatError
+from kvchat.tui.cli.options import chat_options
+from kvchat.tui.printable import printable
+
+SUBCOMMANDS = {
+    "ask": "ask:ask",
+    "list": "chats:list_chats",
+    "show": "chats:show",
+    "search": "chats:search",
+    "delete": "chats:delete",
+    "recover": "chats:recover",
+    "warm": "cache:warm",
+    "replay": "replay:replay",
+    "import": "transfer:import_chats",
+    "export": "transfer:export",
+    "cache": "cache:cache",
+    "models": "models:models",
+    "engine": "engine:engine",
+    "doctor": "doctor:doctor",
+    "completion": "completion:completion",
+}
+FAILURE, INTERRUPTED = 1, 130
+
+
+class LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(SUBCOMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in SUBCOMMANDS:
+            return None
+        module, _, name = SUBCOMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(import_module(f"kvchat.tui.cli.{module}"), name)
+        return command
+
+
+@click.group(
+    "kvchat",
+    cls=LazyGroup,
+    invoke_without_command=True,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.option("-c", "--continue", "latest", is_flag=True, help="Open the latest chat.")
+@click.option(
+    "-r",
+    "--resume",
+    is_flag=False,
+    flag_value="",
+    metavar="[CHAT]",
+    help="Open this chat, or choose one from a list.",
+)
+@chat_options
+@click.version_option(package_name="kvchat", message="kvchat %(version)s")
+@click.pass_context
+def kvchat(context: click.Context, /, latest: bool, resume: str | None, settings: Any) -> None:
+    """Chat with a local model. A chat is read once: restarts and branches reuse its state."""
+    if context.invoked_subcommand is not None:
+        if latest or resume is not None or settings.chosen():
+            raise click.UsageError(f"Put the options after `{context.invoked_subcommand}`.")
+        return
+    if latest and resume is not None:
+        raise click.UsageError("Use -c or -r, not both.")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise KvchatError("The chat needs a terminal.", "In a script or a pipe, use `kvchat ask`.")
+    from kvchat.tui.launch import launch
+
+    launch(settings, latest=latest, resume=resume)
+
+
+def main() -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="replace")
+    sys.exit(_run())
+
+
+def _run() -> int:
+    try:
+        status = kvchat.main(standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.message = printable(error.message)
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout again at exit, and would complain of the same closed pipe.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILURE
+    except KvchatError as error:
+        return _fail(error.problem, error.next_step)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        return _fail(f"{error.strerror or error}{place}.", "Check the free space and permissions.")
+    return status if isinstance(status, int) else 0
+
+
+def _fail(problem: str, next_step: str) -> int:
+    click.echo(printable(f"kvchat: {problem}\n{next_step}".strip()), err=True)
+    return FAILURE

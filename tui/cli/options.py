@@ -1,0 +1,60 @@
+"""Options that several commands share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvchat.backend.errors import ConfigError
+from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.validation import build
+
+_FLAGS = {
+    "model": "MODEL",
+    "url": "URL",
+    "server": "NAME",
+    "slot_dir": "DIR",
+    "llama_server": "PATH",
+    "ctx_size": "N",
+    "system": "TEXT",
+    "seed": "N",
+    "temperature": "X",
+    "max_tokens": "N",
+}
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+
+
+def chat_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Add the flags that choose a model and its settings. They arrive as `settings`."""
+
+    @functools.wraps(command)
+    def with_settings(*args: Any, **options: Any) -> Any:
+        flags = {name: options.pop(name) for name in (*_FLAGS, "exact", "thinking")}
+        given = {name: value for name, value in flags.items() if value is not None}
+        # A chat remembers these, and may be continued from another folder.
+        for name in given.keys() & {"model", "slot_dir", "llama_server"}:
+            if given[name] and (path := Path(given[name]).expanduser()).exists():
+                given[name] = str(path.absolute())
+        try:
+            settings = build(ChatSettings, given)
+        except ConfigError as error:
+            raise click.UsageError(str(error)) from error
+        return command(*args, settings=settings, **options)
+
+    docs = {field.name: field.metadata["doc"].replace("`", "") for field in fields(ChatSettings)}
+    options = [
+        click.option(f"--{name.replace('_', '-')}", metavar=metavar, help=docs[name])
+        for name, metavar in _FLAGS.items()
+    ]
+    options.append(click.option("--exact/--no-exact", default=None, help=docs["exact"]))
+    options.append(
+        click.option("--think/--no-think", "thinking", default=None, help=docs["thinking"])
+    )
+    decorated: Callable[..., Any] = with_settings
+    for option in reversed(options):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,86 @@
+"""Results go to stdout; progress and notices go to stderr."""
+
+import json
+import shutil
+import sys
+import time
+from types import TracebackType
+
+import click
+
+from kvchat.backend.events import Background, Notice, Reading, Status
+from kvchat.backend.units import format_bytes, format_seconds
+from kvchat.tui.printable import one_line, printable
+
+_REDRAW_SECONDS = 0.1
+_LOG_SECONDS = 5.0
+
+
+def say(text: str = "") -> None:
+    click.echo(printable(text))
+
+
+def note(text: str) -> None:
+    click.echo(printable(text), err=True)
+
+
+def print_json(value: object) -> None:
+    # Escaping all but ASCII also keeps control characters off the terminal.
+    click.echo(json.dumps(value, indent=2))
+
+
+def describe(event: object) -> str | None:
+    """A line for an event that reports progress."""
+    match event:
+        case Status(text, int(done), int(total)) if total:
+            return f"{text} {done / total:.0%} ({format_bytes(done)} of {format_bytes(total)})"
+        case Status(text):
+            return text
+        case Reading(counts, position, seconds) if counts.prompt_tokens:
+            return f"reading {position:,} of {counts.prompt_tokens:,} tokens{_left(seconds)}"
+        case Background(activity, position, total, seconds):
+            return f"{activity} {position:,} of {total:,} tokens{_left(seconds)}"
+    return None
+
+
+def _left(seconds: float | None) -> str:
+    return f", {format_seconds(seconds)} left" if seconds else ""
+
+
+class Progress:
+    """A listener that redraws one line on a terminal, and logs now and then anywhere else."""
+
+    def __init__(self) -> None:
+        self._live = sys.stderr.isatty()
+        self._drawn = False
+        self._shown_at = 0.0 if self._live else time.monotonic()
+
+    def __enter__(self) -> "Progress":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        self.clear()
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, Notice):
+            self.clear()
+            note(event.text)
+        elif line := describe(event):
+            self._show(one_line(line), at_once=isinstance(event, Status) and event.done is None)
+
+    def clear(self) -> None:
+        if self._drawn:
+            click.echo("\r\x1b[K", err=True, nl=False)
+            self._drawn = False
+
+    def _show(self, line: str, at_once: bool) -> None:
+        waited = time.monotonic() - self._shown_at
+        if self._live and (at_once or waited >= _REDRAW_SECONDS):
+            width = shutil.get_terminal_size().columns - 1
+            click.echo(f"\r\x1b[K{line[:width]}", err=True, nl=False)
+            self._drawn = True
+        elif not self._live and (at_once or waited >= _LOG_SECONDS):
+            note(line)
+        else:
+            return
+        self._shown_at = time.monotonic()
