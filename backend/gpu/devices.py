@@ -1,0 +1,66 @@
+"""The devices that a llama-server program can compute on, as it lists them itself."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+_MIB = 2**20
+_LINE = re.compile(
+    r"^\s+(?P<id>(?P<backend>[A-Za-z]+)\d*): (?P<name>.*) "
+    r"\((?P<total>\d+) MiB, (?P<free>\d+) MiB free\)\s*$",
+    re.MULTILINE,
+)
+_SOFTWARE = re.compile(r"llvmpipe|lavapipe|swiftshader|basic render|software", re.IGNORECASE)
+_CPU_BACKENDS = ("blas", "cpu")
+_TIMEOUT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Device:
+    """`backend` is lower case: cuda, vulkan, metal. A `software` device is the CPU in disguise."""
+
+    id: str
+    name: str
+    backend: str
+    total_bytes: int
+    free_bytes: int
+    software: bool
+
+
+def list_devices(server: Path, environment: Mapping[str, str] | None = None) -> list[Device]:
+    """What `server --list-devices` prints with `environment` added; nothing if it cannot run."""
+    try:
+        return parse_devices(run_listing(server, environment or {}).stdout)
+    except (OSError, subprocess.SubprocessError):
+        return []
+
+
+def run_listing(server: Path, environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        [server, "--list-devices"],
+        env={**os.environ, **environment},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=_TIMEOUT_SECONDS,
+        check=False,
+    )
+
+
+def parse_devices(listing: str) -> list[Device]:
+    devices = [
+        Device(
+            id=line["id"],
+            name=line["name"],
+            backend=line["backend"].lower().replace("mtl", "metal"),
+            total_bytes=int(line["total"]) * _MIB,
+            free_bytes=int(line["free"]) * _MIB,
+            software=bool(_SOFTWARE.search(line["name"])),
+        )
+        for line in _LINE.finditer(listing)
+    ]
+    return [device for device in devices if device.backend not in _CPU_BACKENDS]
