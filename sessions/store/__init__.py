@@ -1,1 +1,1 @@
-"""The SQLite file that holds every chat."""
+"""The SQLite file that holds every chat. `chats.Store` is the way in."""

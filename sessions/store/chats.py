@@ -1,0 +1,274 @@
+"""The store of chats."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Self, TypedDict, Unpack
+
+from sqlalchemy import Connection, delete, func, insert, literal_column, select, update
+
+from kvchat.backend.home import Home
+from kvchat.sessions.errors import NotFound, StoreError
+from kvchat.sessions.model import Chat, ChatRecord, ChatSummary, Message, SearchHit
+from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.store import messages as message_rows
+from kvchat.sessions.store import rows, search, tables, upkeep
+from kvchat.sessions.store.database import Database
+from kvchat.sessions.store.failures import DamagedDatabase
+from kvchat.sessions.store.owners import Owners
+from kvchat.sessions.store.tables import chats, drafts
+
+# Scrubbing rewrites the file. Past this size the wait would be felt, so it is left for `close`.
+SCRUB_AT_ONCE_BYTES = 16_000_000
+_NEW_CHAT = ""
+
+
+class ChatChanges(TypedDict, total=False):
+    title: str
+    pinned: bool
+    settings: ChatSettings
+    active_message_id: str | None
+    cache_scope: str | None
+
+
+class Store:
+    """Every chat of one home. Safe across threads and processes; failures raise StoreError."""
+
+    def __init__(self, home: Home) -> None:
+        self._database = Database(home.database)
+        self._owners = Owners(home.data / "writers")
+        # Lets a branch that is put back take its old place among its siblings.
+        self._deleted_keys: dict[str, dict[str, int]] = {}
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.close(tidy=not isinstance(error, DamagedDatabase | KeyboardInterrupt))
+
+    def close(self, tidy: bool = True) -> None:
+        """With `tidy`, first finish any scrub and take the daily backup if it is due."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            # Neither may fail a command whose own work is done. Both stay due.
+            with suppress(StoreError):
+                if tidy:
+                    self.scrub()
+                    upkeep.back_up_if_due(self._database)
+        finally:
+            self._owners.release()
+            self._database.close()
+
+    def scrub(self) -> None:
+        """Make sure that no file of the store still holds any deleted text."""
+        upkeep.scrub(self._database)
+
+    # Reading
+
+    def load(self, chat_id: str) -> ChatRecord:
+        """A whole chat. A reply whose writer has died comes back as interrupted."""
+        self._close_abandoned()
+        with self._database.read() as connection:
+            return ChatRecord(_chat(connection, chat_id), message_rows.read(connection, chat_id))
+
+    def chat(self, chat_id: str) -> Chat:
+        with self._database.read() as connection:
+            return _chat(connection, chat_id)
+
+    def find(self, prefix: str) -> str:
+        """The id of the one chat that starts with `prefix`."""
+        matches = [known for known in self.chat_ids() if prefix and known.startswith(prefix)]
+        if prefix in matches:
+            return prefix
+        if len(matches) > 1:
+            raise NotFound(f"{len(matches)} chats start with {prefix!r}.", "Give more of the id.")
+        if not matches:
+            raise _no_chat(prefix)
+        return matches[0]
+
+    def latest(self) -> str | None:
+        with self._database.read() as connection:
+            newest = select(chats.c.id).order_by(chats.c.updated_at.desc()).limit(1)
+            return connection.scalars(newest).first()
+
+    def chat_ids(self) -> set[str]:
+        with self._database.read() as connection:
+            return set(connection.scalars(select(chats.c.id)))
+
+    def list_chats(self) -> list[ChatSummary]:
+        """Pinned chats first, then the newest."""
+        count = select(func.count()).where(tables.messages.c.chat_id == chats.c.id)
+        listing = select(
+            chats.c.id, chats.c.title, chats.c.updated_at, count.scalar_subquery(), chats.c.pinned
+        ).order_by(chats.c.pinned.desc(), chats.c.updated_at.desc(), chats.c.id)
+        with self._database.read() as connection:
+            return [
+                ChatSummary(chat_id, title, updated_at, messages, bool(pinned))
+                for chat_id, title, updated_at, messages, pinned in connection.execute(listing)
+            ]
+
+    def search(self, words: str, limit: int = 50) -> list[SearchHit]:
+        """Messages of any branch that hold all the words, the latest first."""
+        self._close_abandoned()
+        with self._database.read() as connection:
+            return search.find(connection, words, limit)
+
+    def recent_inputs(self, limit: int = 200) -> list[str]:
+        """What the user sent last, newest first and without repeats."""
+        columns = tables.messages.c
+        # A literal, so that SQLite can tell that the partial index applies.
+        typed = select(columns.text).where(columns.role == literal_column("'user'"))
+        typed = typed.order_by(columns.created_at.desc(), columns.key.desc()).limit(limit)
+        with self._database.read() as connection:
+            return [text for text in dict.fromkeys(connection.scalars(typed)) if text]
+
+    def draft(self, chat_id: str | None) -> str:
+        """The unsent text of a chat. None stands for the new chat that is not stored yet."""
+        with self._database.read() as connection:
+            mine = select(drafts.c.text).where(drafts.c.chat_id == (chat_id or _NEW_CHAT))
+            return connection.scalar(mine) or ""
+
+    # Writing
+
+    def add_chat(self, record: ChatRecord) -> None:
+        with self._database.write() as connection:
+            if _exists(connection, record.chat.id):
+                raise StoreError(f"Chat {record.chat.id} is already stored.", "Open it instead.")
+            _insert(connection, record)
+
+    def merge_chat(self, record: ChatRecord) -> int:
+        """Add a chat, or only the messages that it lacks. Returns how many were added."""
+        incoming = record.chat
+        with self._database.write() as connection:
+            if not _exists(connection, incoming.id):
+                _insert(connection, record)
+                return len(record.messages)
+            known = message_rows.ids(connection, incoming.id)
+            added = [message for message in record.messages if message.id not in known]
+            message_rows.add(connection, incoming.id, added)
+            # The place where the user last was wins, whichever side that is on.
+            if added and incoming.updated_at >= _chat(connection, incoming.id).updated_at:
+                place = {"active_message_id": incoming.active_message_id}
+                _update(connection, incoming.id, place | {"updated_at": incoming.updated_at})
+            return len(added)
+
+    def update_chat(self, chat_id: str, **changes: Unpack[ChatChanges]) -> None:
+        """Change only the given fields. The chat keeps its place in the list."""
+        with self._database.write() as connection:
+            values = rows.chat_values(replace(_chat(connection, chat_id), **changes))
+            if leaf := changes.get("active_message_id"):
+                message_rows.require(connection, chat_id, leaf)
+            if changes:
+                _update(connection, chat_id, {name: values[name] for name in changes})
+
+    def add_messages(
+        self, chat_id: str, messages: Sequence[Message], *, activate: bool = True
+    ) -> None:
+        """Store them in one transaction, parents first. The last becomes the active leaf."""
+        if not messages:
+            return
+        values: rows.Values = {"updated_at": time.time()}
+        if activate:
+            values["active_message_id"] = messages[-1].id
+        parents = {message.parent_id for message in messages} - {each.id for each in messages}
+        with self._database.write() as connection:
+            _update(connection, chat_id, values)
+            for parent_id in filter(None, parents):
+                message_rows.require(connection, chat_id, parent_id)
+            streaming = any(message.status == "streaming" for message in messages)
+            owner = self._owners.claim() if streaming else None
+            message_rows.add(connection, chat_id, messages, owner, self._deleted_keys.get(chat_id))
+
+    def update_stream(self, chat_id: str, message_id: str, text: str, reasoning: str) -> None:
+        """Commit a streaming reply's text so far."""
+        live = message_rows.at(chat_id, message_id) & (tables.messages.c.status == "streaming")
+        with self._database.write() as connection:
+            connection.execute(
+                update(tables.messages).where(live), {"text": text, "reasoning": reasoning}
+            )
+
+    def finish_message(self, chat_id: str, message: Message) -> None:
+        """Store a reply's final text, status and run."""
+        with self._database.write(flush=True) as connection:
+            message_rows.finish(connection, chat_id, message)
+
+    def set_label(self, chat_id: str, message_id: str, label: str | None) -> None:
+        with self._database.write() as connection:
+            message_rows.require(connection, chat_id, message_id)
+            labelled = update(tables.messages).where(message_rows.at(chat_id, message_id))
+            connection.execute(labelled, {"label": label})
+
+    def set_draft(self, chat_id: str | None, text: str) -> None:
+        key = chat_id or _NEW_CHAT
+        with self._database.write() as connection:
+            connection.execute(delete(drafts).where(drafts.c.chat_id == key))
+            if text and (key == _NEW_CHAT or _exists(connection, key)):
+                connection.execute(insert(drafts), {"chat_id": key, "text": text})
+
+    def delete_messages(
+        self, chat_id: str, ids: Sequence[str], active_message_id: str | None
+    ) -> None:
+        """Delete them, with anything that another terminal has added below them."""
+        with self._database.write(flush=True) as connection:
+            _update(connection, chat_id, {"active_message_id": active_message_id})
+            removed = message_rows.remove(connection, chat_id, ids)
+            if active_message_id is not None:
+                message_rows.require(connection, chat_id, active_message_id)
+            upkeep.note_deletion(connection)
+        self._deleted_keys.setdefault(chat_id, {}).update(removed)
+        self._scrub_if_quick()
+
+    def delete_chat(self, chat_id: str) -> None:
+        with self._database.write(flush=True) as connection:
+            _chat(connection, chat_id)
+            message_rows.remove(connection, chat_id, None)
+            connection.execute(delete(drafts).where(drafts.c.chat_id == chat_id))
+            connection.execute(delete(chats).where(chats.c.id == chat_id))
+            upkeep.note_deletion(connection)
+        self._deleted_keys.pop(chat_id, None)
+        self._scrub_if_quick()
+
+    def _scrub_if_quick(self) -> None:
+        # The deletion stands even if this fails, and `close` tries again.
+        with suppress(StoreError, OSError):
+            if self._database.path.stat().st_size <= SCRUB_AT_ONCE_BYTES:
+                self.scrub()
+
+    def _close_abandoned(self) -> None:
+        owner = tables.messages.c.owner
+        with self._database.read() as connection:
+            owners = set(connection.scalars(select(owner).where(owner.is_not(None))))
+        if dead := [name for name in owners if not self._owners.alive(name)]:
+            with self._database.write() as connection:
+                message_rows.interrupt(connection, dead)
+            for name in dead:
+                self._owners.forget(name)
+
+
+def _no_chat(chat_id: str) -> NotFound:
+    return NotFound(f"There is no chat {chat_id!r}.", "`kvchat list` shows every chat and its id.")
+
+
+def _exists(connection: Connection, chat_id: str) -> bool:
+    return connection.scalar(select(chats.c.id).where(chats.c.id == chat_id)) is not None
+
+
+def _chat(connection: Connection, chat_id: str) -> Chat:
+    row = connection.execute(select(chats).where(chats.c.id == chat_id)).first()
+    if row is None:
+        raise _no_chat(chat_id)
+    return rows.chat_from(row)
+
+
+def _insert(connection: Connection, record: ChatRecord) -> None:
+    connection.execute(insert(chats), rows.chat_values(record.chat))
+    message_rows.add(connection, record.chat.id, record.messages)
+
+
+def _update(connection: Connection, chat_id: str, values: rows.Values) -> None:
+    if not connection.execute(update(chats).where(chats.c.id == chat_id), values).rowcount:
+        raise _no_chat(chat_id)

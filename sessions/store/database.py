@@ -1,0 +1,104 @@
+"""Opens, creates and migrates the file, and hands out transactions on it."""
+
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import Connection, QueuePool, create_engine
+
+from kvchat.sessions.errors import StoreError
+from kvchat.sessions.store.backups import Backups
+from kvchat.sessions.store.failures import DamagedDatabase, explained
+from kvchat.sessions.store.files import connect, create_private, maintenance
+from kvchat.sessions.store.migrations import APPLICATION_ID, MIGRATIONS, Migration
+
+BUSY_SECONDS = 60
+
+
+class Database:
+    """Safe across threads and processes: each transaction has a connection to itself."""
+
+    def __init__(self, path: Path, migrations: Sequence[Migration] = MIGRATIONS) -> None:
+        self.path = path
+        self.backups = Backups(path)
+        self.written = False
+        self._migrations = migrations
+        self._engine = create_engine(
+            "sqlite://", creator=self._connect, poolclass=QueuePool, max_overflow=-1
+        )
+        try:
+            with explained(path):
+                self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def connection(self) -> Iterator[Connection]:
+        """Outside any transaction."""
+        with explained(self.path), self._engine.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        """One snapshot, whatever others write meanwhile."""
+        with self.connection() as connection:
+            connection.exec_driver_sql("BEGIN")
+            yield connection
+
+    @contextmanager
+    def write(self, flush: bool = False) -> Iterator[Connection]:
+        """All or nothing. A commit survives a kill; with `flush`, a power cut as well."""
+        with self.connection() as connection:
+            connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
+            # A transaction that began as a reader could not wait for another writer.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            yield connection
+            connection.commit()
+            self.written = True
+
+    def _connect(self) -> sqlite3.Connection:
+        connection = connect(self.path, BUSY_SECONDS)
+        connection.execute("PRAGMA foreign_keys = ON")
+        connection.execute("PRAGMA secure_delete = ON")
+        return connection
+
+    def _open(self) -> None:
+        create_private(self.path)
+        if self.path.stat().st_size == 0 and self.backups.newest_first():
+            raise DamagedDatabase(self.path, "it is empty or missing, though there is a backup")
+        if self._version() < len(self._migrations):
+            with maintenance(self.path):
+                self._migrate()
+
+    def _version(self) -> int:
+        with self.read() as connection:
+            version, owner, schema = (
+                int(connection.exec_driver_sql(f"PRAGMA {name}").scalar_one())
+                for name in ("user_version", "application_id", "schema_version")
+            )
+        if (version or schema) and (owner != APPLICATION_ID or version < 1):
+            raise DamagedDatabase(self.path, "it is not kvchat's")
+        if version > len(self._migrations):
+            raise StoreError(
+                f"{self.path} was written by a newer kvchat (format {version}; this one reads up "
+                f"to {len(self._migrations)}).",
+                "Upgrade kvchat. The file was not changed.",
+            )
+        return version
+
+    def _migrate(self) -> None:
+        # Another process may have done it while this one waited for the lock.
+        while (version := self._version()) < len(self._migrations):
+            if version:
+                self.backups.take(f"version-{version}")
+            with self.connection() as connection:
+                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+            with self.write(flush=True) as connection:
+                self._migrations[version](connection)
+                connection.exec_driver_sql(f"PRAGMA user_version = {version + 1}")
+        self.written = False

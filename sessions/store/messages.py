@@ -1,0 +1,122 @@
+"""Writes and reads a chat's messages, keeping their runs and the search index in step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import Connection, bindparam, delete, insert, select, update
+
+from kvchat.sessions.errors import NotFound
+from kvchat.sessions.model import Message
+from kvchat.sessions.store import rows, search
+from kvchat.sessions.store.tables import messages, runs, sequences
+
+# Bounds the memory that a very long chat takes on its way in or out.
+_BATCH = 500
+
+
+def at(chat_id: str, message_id: str) -> Any:
+    return (messages.c.chat_id == chat_id) & (messages.c.id == message_id)
+
+
+def read(connection: Connection, chat_id: str) -> tuple[Message, ...]:
+    in_chat = messages.c.chat_id == chat_id
+    with_runs = rows.select_runs().join_from(messages, runs, runs.c.message_key == messages.c.key)
+    found = dict(rows.runs_from(connection.execute(with_runs.where(in_chat)).all()))
+    result = connection.execute(rows.select_messages().where(in_chat).order_by(messages.c.key))
+    return tuple([rows.message_from(row, found.get(row[0])) for row in result.all()])
+
+
+def ids(connection: Connection, chat_id: str) -> set[str]:
+    return set(connection.scalars(select(messages.c.id).where(messages.c.chat_id == chat_id)))
+
+
+def require(connection: Connection, chat_id: str, message_id: str) -> None:
+    if connection.scalar(select(messages.c.key).where(at(chat_id, message_id))) is None:
+        raise NotFound(
+            f"The chat no longer has message {message_id}.",
+            "It may have been deleted in another terminal: open the chat again.",
+        )
+
+
+def add(
+    connection: Connection,
+    chat_id: str,
+    added: Sequence[Message],
+    owner: str | None = None,
+    old_keys: Mapping[str, int] | None = None,
+) -> None:
+    """Store messages, parents first. One that is streaming with no owner counts as interrupted."""
+    last = connection.scalar(select(sequences.c.seq).where(sequences.c.name == "messages")) or 0
+    entries = [
+        ((old_keys or {}).get(message.id, key), message if owner else _settled(message))
+        for key, message in enumerate(added, last + 1)
+    ]
+    for start in range(0, len(entries), _BATCH):
+        batch = entries[start : start + _BATCH]
+        values = [
+            _values(message, owner) | {"key": key, "chat_id": chat_id} for key, message in batch
+        ]
+        connection.execute(insert(messages), values)
+        _add_details(connection, batch)
+
+
+def finish(connection: Connection, chat_id: str, message: Message) -> None:
+    """Give a stored message its final content. One that was deleted meanwhile stays deleted."""
+    row = connection.execute(rows.select_messages().where(at(chat_id, message.id))).first()
+    if row is None:
+        return
+    key, stored = row[0], rows.message_from(row)
+    # It may have been labelled while it streamed.
+    message = replace(_settled(message), label=message.label or stored.label)
+    search.index(connection, [(key, stored)], remove=True)
+    connection.execute(delete(runs).where(runs.c.message_key == key))
+    values = _values(message, None)
+    del values["id"], values["parent_id"]
+    connection.execute(update(messages).where(messages.c.key == key), values)
+    _add_details(connection, [(key, message)])
+
+
+def interrupt(connection: Connection, owners: Iterable[str]) -> None:
+    """Close the replies that these owners left streaming."""
+    abandoned = messages.c.owner.in_(owners)
+    found = connection.execute(rows.select_messages().where(abandoned)).all()
+    connection.execute(update(messages).where(abandoned).values(status="interrupted", owner=None))
+    search.index(connection, [(row[0], _settled(rows.message_from(row))) for row in found])
+
+
+def remove(connection: Connection, chat_id: str, tops: Iterable[str] | None) -> dict[str, int]:
+    """Delete these messages and all below them, or else every one. Returns their keys by id."""
+    links = select(messages.c.key, messages.c.id, messages.c.parent_id)
+    links = links.where(messages.c.chat_id == chat_id).order_by(messages.c.key)
+    wanted = set(tops or ())
+    doomed: dict[str, int] = {}
+    for key, message_id, parent_id in connection.execute(links).all():
+        if tops is None or message_id in wanted or parent_id in doomed:
+            doomed[message_id] = key
+    keys = list(doomed.values())
+    batches = [keys[start : start + _BATCH] for start in range(0, len(keys), _BATCH)]
+    chosen = messages.c.key.in_(bindparam("keys", expanding=True))
+    for batch in batches:
+        found = connection.execute(rows.select_messages().where(chosen), {"keys": batch})
+        search.index(connection, [(row[0], rows.message_from(row)) for row in found], remove=True)
+    # Children first, by hand: a cascade stops at a depth of 1,000.
+    for batch in reversed(batches):
+        connection.execute(delete(messages).where(chosen), {"keys": batch})
+    return doomed
+
+
+def _settled(message: Message) -> Message:
+    return replace(message, status="interrupted") if message.status == "streaming" else message
+
+
+def _values(message: Message, owner: str | None) -> rows.Values:
+    return rows.message_values(message) | {
+        "owner": owner if message.status == "streaming" else None
+    }
+
+
+def _add_details(connection: Connection, entries: Sequence[tuple[int, Message]]) -> None:
+    if values := [rows.run_values(key, message.run) for key, message in entries if message.run]:
+        connection.execute(insert(runs), values)
+    search.index(connection, entries)

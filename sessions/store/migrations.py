@@ -1,0 +1,92 @@
+"""The schema, as ordered steps. A released step never changes: append a new one."""
+
+from collections.abc import Callable, Sequence
+
+from sqlalchemy import Connection
+
+Migration = Callable[[Connection], None]
+
+# "kvch", in the file's header.
+APPLICATION_ID = 0x6B766368
+
+_VERSION_1 = f"""
+PRAGMA application_id = {APPLICATION_ID};
+
+CREATE TABLE chats (
+    id TEXT PRIMARY KEY NOT NULL,
+    created_at REAL NOT NULL,
+    updated_at REAL NOT NULL,
+    active_message_id TEXT,
+    pinned INTEGER NOT NULL,
+    cache_scope TEXT,
+    title TEXT NOT NULL,
+    settings TEXT NOT NULL
+);
+CREATE INDEX chats_by_age ON chats (updated_at);
+
+CREATE TABLE messages (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    chat_id TEXT NOT NULL REFERENCES chats (id),
+    id TEXT NOT NULL,
+    parent_id TEXT,
+    role TEXT NOT NULL,
+    status TEXT NOT NULL,
+    owner TEXT,
+    created_at REAL,
+    label TEXT,
+    tool_call_id TEXT,
+    first_kept_id TEXT,
+    text TEXT NOT NULL,
+    reasoning TEXT NOT NULL,
+    tool_calls TEXT,
+    attachments TEXT,
+    UNIQUE (chat_id, id),
+    FOREIGN KEY (chat_id, parent_id) REFERENCES messages (chat_id, id)
+);
+CREATE INDEX messages_in_order ON messages (chat_id);
+CREATE INDEX messages_by_parent ON messages (chat_id, parent_id);
+CREATE INDEX messages_streaming ON messages (owner) WHERE owner IS NOT NULL;
+CREATE INDEX messages_typed ON messages (created_at) WHERE role = 'user';
+
+CREATE TABLE runs (
+    message_key INTEGER PRIMARY KEY REFERENCES messages (key) ON DELETE CASCADE,
+    model TEXT,
+    seed INTEGER,
+    prompt_tokens INTEGER,
+    reused_tokens INTEGER,
+    reprocessed_tokens INTEGER,
+    new_tokens INTEGER,
+    cache_source TEXT NOT NULL,
+    miss_reason TEXT,
+    completion_tokens INTEGER,
+    finish_reason TEXT,
+    ttft_ms REAL,
+    tokens_per_second REAL,
+    reasoning_ms REAL,
+    drafted_tokens INTEGER,
+    accepted_tokens INTEGER,
+    error TEXT,
+    conditions TEXT,
+    settings TEXT,
+    logprobs TEXT
+);
+
+CREATE TABLE drafts (chat_id TEXT PRIMARY KEY NOT NULL, text TEXT NOT NULL);
+CREATE TABLE chores (name TEXT PRIMARY KEY NOT NULL);
+
+CREATE VIRTUAL TABLE search_index USING fts5 (
+    words,
+    content = '',
+    columnsize = 0,
+    tokenize = "unicode61 remove_diacritics 2 categories 'L* N* Co Mc Mn So'"
+)
+"""
+
+
+def _create_tables(connection: Connection) -> None:
+    for statement in _VERSION_1.split(";"):
+        connection.exec_driver_sql(statement)
+
+
+# A database of version N has had the first N applied.
+MIGRATIONS: Sequence[Migration] = (_create_tables,)

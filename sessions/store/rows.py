@@ -1,0 +1,102 @@
+"""Turns records into rows and back."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Select, select
+
+from kvchat.backend.events import Counts
+from kvchat.sessions.model import Attachment, Chat, Message, Run, ToolCall
+from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.store.tables import messages, runs
+
+Values = dict[str, Any]
+
+_MESSAGE = [field.name for field in fields(Message) if field.name != "run"]
+_COUNTS = [field.name for field in fields(Counts)]
+_RUN = [field.name for field in fields(Run) if field.name != "counts"]
+_SETTINGS = {field.name for field in fields(ChatSettings)}
+
+
+def to_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def chat_values(chat: Chat) -> Values:
+    values = {field.name: getattr(chat, field.name) for field in fields(Chat)}
+    return values | {"settings": to_json(chat.settings.chosen())}
+
+
+def chat_from(row: Any) -> Chat:
+    settings = {key: value for key, value in json.loads(row.settings).items() if key in _SETTINGS}
+    return Chat(
+        **row._asdict() | {"pinned": bool(row.pinned), "settings": ChatSettings(**settings)}
+    )
+
+
+def message_values(message: Message) -> Values:
+    values = {name: getattr(message, name) for name in _MESSAGE}
+    files = [{"name": file.name, "text": file.text} for file in message.attachments]
+    calls = [
+        {"id": call.id, "name": call.name, "arguments": call.arguments}
+        for call in message.tool_calls
+    ]
+    values["attachments"] = to_json(files) if files else None
+    values["tool_calls"] = to_json(calls) if calls else None
+    return values
+
+
+def run_values(key: int, run: Run) -> Values:
+    values = {name: getattr(run, name) for name in _RUN}
+    values |= {name: getattr(run.counts, name) for name in _COUNTS}
+    values["settings"] = to_json(run.settings) if run.settings else None
+    values["conditions"] = to_json(run.conditions) if run.conditions else None
+    values["logprobs"] = None if run.logprobs is None else to_json(run.logprobs)
+    return values | {"message_key": key}
+
+
+def select_messages() -> Select[Any]:
+    """The columns that `message_from` reads."""
+    return select(messages.c.key, *(messages.c[name] for name in _MESSAGE))
+
+
+def message_from(row: Sequence[Any], run: Run | None = None) -> Message:
+    # By position, since this runs thousands of times before a long chat is drawn.
+    attachments, calls = row[9], row[10]
+    return Message(
+        *row[1:9],  # type: ignore[call-arg]
+        tuple(Attachment(**each) for each in json.loads(attachments)) if attachments else (),
+        tuple(ToolCall(**each) for each in json.loads(calls)) if calls else (),
+        row[11],
+        row[12],
+        run,
+    )
+
+
+def select_runs() -> Select[Any]:
+    """The columns that `runs_from` reads."""
+    return select(runs.c.message_key, *(runs.c[name] for name in (*_RUN, *_COUNTS)))
+
+
+def runs_from(rows: Iterable[Sequence[Any]]) -> Iterator[tuple[int, Run]]:
+    # Most runs of a chat repeat the same settings, system prompt included.
+    parse = cache(json.loads)
+    counts_at = 1 + len(_RUN)
+    for row in rows:
+        key, model, seed, settings, conditions, *facts, logprobs, error = row[:counts_at]
+        yield (
+            key,
+            Run(
+                model,
+                seed,
+                dict(parse(settings)) if settings else {},
+                dict(parse(conditions)) if conditions else {},
+                Counts(*row[counts_at:]),
+                *facts,
+                logprobs=None if logprobs is None else tuple(json.loads(logprobs)),  # type: ignore[misc]
+                error=error,
+            ),
+        )

@@ -1,0 +1,166 @@
+"""Full-text search. Whatever is typed is looked for as text, never read as FTS5's syntax."""
+
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Connection, func, insert, or_
+
+from kvchat.sessions.model import Message, SearchHit
+from kvchat.sessions.store.rows import message_from, select_messages
+from kvchat.sessions.store.tables import chats, messages, search_index
+
+SNIPPET_LENGTH = 160
+_SNIPPET_LEAD = 30
+_MOST_TERMS = 32
+_LONGEST_TERM = 200
+
+# Symbols, emoji and scripts written without spaces are indexed one character at a time, and
+# found as phrases. Rows leave the index by repeating their words, so changing this range or
+# `_searchable` needs a migration that rebuilds the index.
+_UNSPACED = (
+    "\u00a6\u00a9\u00ae\u00b0\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2100-\u2bff\u2e80-\u9fff"
+    "\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f\ufffd\U0001f000-\U0003ffff"
+)
+
+
+@cache
+def _pattern(source: str) -> re.Pattern[str]:
+    """Compiled on first use: wide character classes would slow start-up."""
+    return re.compile(source)
+
+
+def _searchable(message: Message) -> list[str]:
+    files = (f"{file.name}\n{file.text}" for file in message.attachments)
+    calls = (f"{call.name} {call.arguments}" for call in message.tool_calls)
+    return [message.text, *files, message.reasoning, *calls]
+
+
+def _spaced(text: str) -> str:
+    text = text.replace("\0", " ")
+    if text.isascii():
+        return text
+    text = _pattern("[\ud800-\udfff\ufe0e\ufe0f]").sub(" ", text)
+    return _pattern(f"[{_UNSPACED}]+").sub(lambda run: f" {' '.join(run[0])} ", text)
+
+
+def index(
+    connection: Connection, entries: Iterable[tuple[int, Message]], remove: bool = False
+) -> None:
+    """Add messages by key, or remove them. A reply is left out while it streams."""
+    command = {"search_index": "delete"} if remove else {}
+    values = [
+        {"rowid": key, "words": _spaced("\n".join(_searchable(message))), **command}
+        for key, message in entries
+        if message.status != "streaming"
+    ]
+    if values:
+        connection.execute(insert(search_index), values)
+
+
+@dataclass(frozen=True)
+class _Term:
+    """A word, which also matches as a prefix, or a quoted phrase."""
+
+    text: str
+    quoted: bool
+
+    @property
+    def tokens(self) -> list[str]:
+        return "".join(c if _in_token(c) else " " for c in _spaced(self.text)).split()
+
+    @property
+    def punctuated(self) -> bool:
+        return not all(_in_token(c) or c.isspace() for c in self.text)
+
+    @property
+    def phrase(self) -> str:
+        prefix = not self.quoted and _in_token(self.text[-1])
+        return f'"{" ".join(self.tokens)}"{"*" if prefix else ""}'
+
+
+def _in_token(character: str) -> bool:
+    category = unicodedata.category(character)
+    return category[0] in "LN" or category in ("Co", "Mc", "Mn", "So")
+
+
+def _terms(words: str) -> list[_Term]:
+    words = _pattern("[\0\ud800-\udfff]").sub(" ", words)
+    found = re.findall(r'"([^"]*[^"\s][^"]*)"|(\S+)', words[: _MOST_TERMS * _LONGEST_TERM])
+    terms = (_Term((phrase or word)[:_LONGEST_TERM], bool(phrase)) for phrase, word in found)
+    return list(dict.fromkeys(terms))[:_MOST_TERMS]
+
+
+def find(connection: Connection, words: str, limit: int) -> list[SearchHit]:
+    """The latest messages that hold every term: with its punctuation, or failing that without."""
+    terms = _terms(words)
+    if not terms or limit < 1:
+        return []
+    literal = [term.text for term in terms if term.punctuated]
+    query = " ".join(term.phrase for term in terms if term.tokens)
+    rows = _matching(connection, query, literal, limit)
+    if query and literal and not rows:
+        rows = _matching(connection, query, [], limit)
+    marker = _marker(terms)
+    return [_hit(row, marker) for row in rows]
+
+
+def _matching(connection: Connection, query: str, literal: list[str], limit: int) -> Sequence[Any]:
+    title = chats.select().with_only_columns(chats.c.title).where(chats.c.id == messages.c.chat_id)
+    found = select_messages().add_columns(messages.c.chat_id, title.scalar_subquery())
+    if query:
+        found = found.join_from(search_index, messages, messages.c.key == search_index.c.rowid)
+        found = found.where(search_index.c.search_index.match(query))
+    for text in literal:
+        columns = (messages.c.text, messages.c.attachments, messages.c.reasoning)
+        pattern = "%{}%".format(re.sub(r"[\\%_]", r"\\\g<0>", text))
+        found = found.where(or_(*(func.like(pattern, column, "\\") for column in columns)))
+    newest = (search_index.c.rowid if query else messages.c.key).desc()
+    return connection.execute(found.order_by(newest).limit(limit)).all()
+
+
+class _Folding(dict[int, str]):
+    """Drops case and accents one character for one, so that positions carry over."""
+
+    def __missing__(self, code: int) -> str:
+        folded = unicodedata.normalize("NFD", chr(code).lower())
+        self[code] = folded[0] if code < 0x2000 else chr(code)
+        return self[code]
+
+
+def _fold(text: str) -> str:
+    return text.lower() if text.isascii() else text.translate(_Folding())
+
+
+def _marker(terms: list[_Term]) -> re.Pattern[str]:
+    choices = []
+    for term in sorted(terms, key=lambda term: -len(term.text)):
+        if term.punctuated:
+            choices.append(re.escape(" ".join(_fold(term.text).split())))
+        if tokens := term.tokens:
+            start = "(?<![a-z0-9])" if tokens[0].isascii() else ""
+            choices.append(start + r"[\W_]{0,8}".join(re.escape(_fold(each)) for each in tokens))
+    return re.compile("|".join(filter(None, choices)) or "(?!)")
+
+
+def _hit(row: Any, marker: re.Pattern[str]) -> SearchHit:
+    message = message_from(row)
+    snippet = _snippet(_searchable(message), marker)
+    matches = tuple(match.span() for match in marker.finditer(_fold(snippet)))
+    return SearchHit(row[-2], row[-1], message.id, message.role, snippet, matches)
+
+
+def _snippet(texts: list[str], marker: re.Pattern[str]) -> str:
+    """One line around the first match."""
+    text, start = next((text for text in texts if text), ""), 0
+    for candidate in texts:
+        if match := marker.search(_fold(candidate)):
+            text, start = candidate, max(0, match.start() - _SNIPPET_LEAD)
+            if start:
+                start = text.find(" ", start, match.start()) + 1 or start
+            break
+    end = start + SNIPPET_LENGTH
+    return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))

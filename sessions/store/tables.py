@@ -1,0 +1,53 @@
+"""The tables as queries see them today. `migrations` is what creates them."""
+
+from typing import Any
+
+from sqlalchemy import Dialect, String, TypeDecorator, column, table
+
+
+class ExactText(TypeDecorator[str]):
+    """Any Python string. One with a lone surrogate is not UTF-8, so it is stored as a blob."""
+
+    impl = String
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> Any:
+        if value is not None and not value.isascii():
+            try:
+                value.encode()
+            except UnicodeEncodeError:
+                return value.encode(errors="surrogatepass")
+        return value
+
+    def process_result_value(self, value: Any, dialect: Dialect) -> str | None:
+        text: str | None = value.decode(errors="surrogatepass") if type(value) is bytes else value
+        return text
+
+
+def _table(name: str, plain: str, exact: str = "") -> Any:
+    columns: list[Any] = [column(each) for each in plain.split()]
+    return table(name, *columns, *(column(each, ExactText) for each in exact.split()))
+
+
+chats = _table(
+    "chats",
+    "id created_at updated_at active_message_id pinned",
+    exact="title settings cache_scope",
+)
+messages = _table(
+    "messages",
+    "key chat_id id parent_id role status owner created_at first_kept_id",
+    exact="label tool_call_id text reasoning attachments tool_calls",
+)
+runs = _table(
+    "runs",
+    "message_key seed prompt_tokens reused_tokens reprocessed_tokens new_tokens cache_source "
+    "completion_tokens ttft_ms tokens_per_second reasoning_ms drafted_tokens accepted_tokens "
+    "logprobs",
+    exact="model settings conditions miss_reason finish_reason error",
+)
+drafts = _table("drafts", "chat_id", exact="text")
+chores = _table("chores", "name")
+# FTS5 takes its commands, and MATCH, through a column named after the table.
+search_index = _table("search_index", "rowid words search_index")
+sequences = _table("sqlite_sequence", "name seq")
