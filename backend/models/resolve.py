@@ -1,22 +1,93 @@
-"""From a model's name to its file."""
+"""From a model's name to its file. One that is on the disk needs no network and no slow import."""
 
+import difflib
 from pathlib import Path
 
-from kvchat.backend.events import Report
+from kvchat.backend.errors import ModelError
+from kvchat.backend.events import Notice, Report
 from kvchat.backend.home import Home
+from kvchat.backend.models import catalogue, places
 from kvchat.backend.models.container import missing_file
-
-
-def local_model(home: Home, name: str | None) -> Path | None:
-    path = Path(name or "").expanduser()
-    return path.absolute() if path.is_file() else None
+from kvchat.backend.models.naming import HubName, parse_hub_name, split_parts
 
 
 def resolve_model(home: Home, name: str, report: Report) -> Path:
+    """The file that `name` means, downloaded if need be."""
     if path := local_model(home, name):
         return path
-    raise missing_file(Path(name))
+    if wanted := hub_name(name):
+        from kvchat.backend.models.download import download_model
+
+        return download_model(home, wanted, report)
+    raise _unknown(name)
+
+
+def local_model(home: Home, name: str | None) -> Path | None:
+    """The file that `name` means, if it is here. None means the default, or else the starter."""
+    if name is None:
+        default, starter = catalogue.default_entry(), catalogue.starter_entry()
+        return local_model(home, default.name) or local_model(home, starter.name)
+    if places.is_file(path := places.expand(name).absolute()):
+        first = path.with_name(split_parts(path.name)[0])
+        return first if places.is_file(first) else path
+    if name.startswith(places.OLLAMA_PREFIX):
+        models = places.ollama_models()
+        return models.get(name) or models.get(f"{name}:latest")
+    if wanted := hub_name(name):
+        return places.find_copy(wanted, places.repository_copies(home))
+    inside = list(places.models_in(path, depth=0)) if name and places.is_folder(path) else []
+    return inside[0] if len(inside) == 1 else None
 
 
 def default_model(home: Home, report: Report) -> Path:
-    return resolve_model(home, "qwen3.5-2b", report)
+    """The default model or, this time only, the starter."""
+    default, starter = catalogue.default_entry(), catalogue.starter_entry()
+    try:
+        return resolve_model(home, default.name, report)
+    except ModelError as error:
+        report(
+            Notice(
+                f"The default model is not available. {error.problem} "
+                f"Using the small starter model, {starter.name}, in its place."
+            )
+        )
+    try:
+        return resolve_model(home, starter.name, report)
+    except ModelError as error:
+        raise ModelError(
+            f"The starter model is not available either. {error.problem}", error.next_step
+        ) from error
+
+
+def hub_name(name: str) -> HubName | None:
+    """What `name` means on the hub, unless it is meant as a path."""
+    if entry := catalogue.find_entry(name):
+        return entry.hub_name
+    wanted = parse_hub_name(name)
+    if wanted is None or places.is_folder(Path(name).parent if wanted.file else Path(name)):
+        return None
+    starter = catalogue.starter_entry()
+    return starter.hub_name if str(wanted).lower() == starter.repository.lower() else wanted
+
+
+def _unknown(name: str) -> ModelError:
+    path = places.expand(name)
+    if name.startswith(places.OLLAMA_PREFIX):
+        return ModelError(
+            f"Ollama has no model named {name.removeprefix(places.OLLAMA_PREFIX)} on this machine.",
+            "See the names in `kvchat models`.",
+        )
+    if name and places.is_folder(path):
+        count = len(list(places.models_in(path, depth=0)))
+        return ModelError(
+            f"{path} is a folder with {count or 'no'} GGUF models.", "Name one .gguf file."
+        )
+    if len(path.parts) > 1 or name.lower().endswith(".gguf"):
+        return missing_file(path)
+    names = [entry.name for entry in catalogue.load_catalogue()]
+    close = difflib.get_close_matches(name.lower(), names, n=1)
+    return ModelError(
+        f'There is no model named "{name}".',
+        (f"Did you mean {close[0]}? " if close else "")
+        + "Give a .gguf path, a Hugging Face name (owner/repo) or a name from `kvchat models`.",
+    )

@@ -1,0 +1,155 @@
+"""The machine's GPUs, found without any engine, and how large a model they allow."""
+
+import csv
+import platform
+import re
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+
+from kvchat.backend.models.catalogue import CatalogueEntry, recommend
+
+Vendor = Literal["NVIDIA", "AMD", "Intel", "Apple"]
+
+_PCI_VENDORS: dict[str, Vendor] = {"10de": "NVIDIA", "1002": "AMD", "8086": "Intel"}
+_WINDOWS_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce-bfc1-08002be10318}"
+# Less than this is a slice of RAM set aside for an integrated GPU, or too little to matter.
+_LEAST_VRAM = 3 * 10**9
+# Larger models fit in most machines' RAM, but a CPU writes with them slower than people read.
+_LARGEST_ON_CPU = 6 * 10**9
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """`memory_bytes` is None where the driver does not tell. Only NVIDIA has a CUDA capability."""
+
+    vendor: Vendor
+    name: str
+    memory_bytes: int | None
+    cuda_capability: float | None = None
+
+
+def detect_gpus() -> list[Gpu]:
+    """Real GPUs, largest first. Software renderers and virtual displays are not among them."""
+    if platform.system() == "Darwin":
+        return _apple_gpus()
+    nvidia = _nvidia_gpus()
+    listed = windows_gpus(_adapter_keys()) if platform.system() == "Windows" else linux_gpus()
+    others = [gpu for gpu in listed if not (nvidia and gpu.vendor == "NVIDIA")]
+    return sorted(nvidia + others, key=lambda gpu: -(gpu.memory_bytes or 0))
+
+
+def model_memory() -> int:
+    """The bytes that a model may use: video memory where there is enough, or else half the RAM."""
+    return video_memory(detect_gpus()) or _spare_ram()
+
+
+def recommended_model() -> CatalogueEntry:
+    """The largest model of the catalogue that fits and will run at a pleasant speed."""
+    return recommend(video_memory(detect_gpus()) or min(_spare_ram(), _LARGEST_ON_CPU))
+
+
+def video_memory(gpus: Sequence[Gpu]) -> int:
+    """The engine spreads layers over cards of one make, so their memory adds up."""
+    totals: dict[Vendor, int] = {}
+    for gpu in gpus:
+        if gpu.memory_bytes and gpu.memory_bytes >= _LEAST_VRAM:
+            totals[gpu.vendor] = totals.get(gpu.vendor, 0) + gpu.memory_bytes
+    return max(totals.values(), default=0)
+
+
+def parse_nvidia_smi(output: str) -> list[Gpu]:
+    gpus = []
+    for row in csv.reader(output.splitlines(), skipinitialspace=True):
+        if len(row) >= 2:
+            memory = int(row[1]) * 2**20 if row[1].isdecimal() else None
+            capability = float(row[2]) if re.fullmatch(r"\d+\.\d+", "".join(row[2:])) else None
+            gpus.append(Gpu("NVIDIA", row[0], memory, capability))
+    return gpus
+
+
+def linux_gpus(root: Path = Path("/")) -> list[Gpu]:
+    gpus = []
+    # A container sees all of the host's cards in /sys, and in /dev only those that it may use.
+    for node in sorted(root.glob("dev/dri/renderD*")):
+        device = root / "sys/class/drm" / node.name / "device"
+        if vendor := _PCI_VENDORS.get(_read(device / "vendor").removeprefix("0x")):
+            memory = _read(device / "mem_info_vram_total")
+            name = _read(device / "product_name") or f"{vendor} GPU"
+            gpus.append(Gpu(vendor, name, int(memory) if memory.isdecimal() else None))
+    return gpus
+
+
+def windows_gpus(adapters: Iterator[Mapping[str, Any]]) -> list[Gpu]:
+    """`adapters` holds the values of each display adapter's key in the registry."""
+    gpus = []
+    for values in adapters:
+        maker = re.search(r"ven_(\w{4})", str(values.get("MatchingDeviceId")).lower())
+        if maker and (vendor := _PCI_VENDORS.get(maker[1])):
+            memory = values.get("HardwareInformation.qwMemorySize")
+            if isinstance(memory, bytes):
+                memory = int.from_bytes(memory, "little")
+            name = str(values.get("DriverDesc") or f"{vendor} GPU")
+            gpus.append(Gpu(vendor, name, memory if isinstance(memory, int) else None))
+    return gpus
+
+
+def _adapter_keys() -> Iterator[Mapping[str, Any]]:
+    if sys.platform == "win32":
+        import winreg
+
+        for number in range(32):
+            name = rf"{_WINDOWS_ADAPTERS}\{number:04}"
+            try:
+                with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, name) as key:
+                    count = winreg.QueryInfoKey(key)[1]
+                    yield dict(winreg.EnumValue(key, index)[:2] for index in range(count))
+            except OSError:
+                continue
+    yield from ()
+
+
+def _nvidia_gpus() -> list[Gpu]:
+    # Drivers before 510 refuse a query that asks for the capability.
+    for fields in ("name,memory.total,compute_cap", "name,memory.total"):
+        output = _output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits")
+        if gpus := parse_nvidia_smi(output):
+            return gpus
+    return []
+
+
+def _apple_gpus() -> list[Gpu]:
+    chip = _output("/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string").strip()
+    if platform.machine() != "arm64" and not chip.startswith("Apple"):
+        return []
+    # Metal lends a program about two thirds of the unified memory.
+    return [Gpu("Apple", chip or "Apple GPU", psutil.virtual_memory().total * 2 // 3)]
+
+
+def _spare_ram() -> int:
+    return int(psutil.virtual_memory().total // 2)
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.check_output(
+            command,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            errors="replace",
+            timeout=10,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""

@@ -1,0 +1,47 @@
+"""What every large download needs: its turn, and room on the disk."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from kvchat.backend.errors import KvchatError
+from kvchat.backend.events import Report, Status
+from kvchat.backend.home import private_folder
+from kvchat.backend.units import format_bytes
+
+_POLL_SECONDS = 0.2
+# A disk filled to the brim would stop chats from being stored.
+_SPARE_BYTES = 100_000_000
+
+
+@contextmanager
+def taking_turns(lock_file: Path, report: Report, waiting: str) -> Iterator[None]:
+    """Hold a lock against other processes. `report` hears of the wait, and may end it."""
+    private_folder(lock_file.parent)
+    lock = FileLock(lock_file, mode=0o600)
+    status = Status(waiting)
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=_POLL_SECONDS)
+        except Timeout:
+            report(status)
+            # With an amount, it counts as progress of the same step and is not announced again.
+            status = Status(waiting, done=0)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def require_room(folder: Path, needed: int, what: str, error: type[KvchatError]) -> None:
+    free = shutil.disk_usage(private_folder(folder)).free
+    if needed and free < needed + _SPARE_BYTES:
+        raise error(
+            f"{what} needs {format_bytes(needed + _SPARE_BYTES)} of free space, "
+            f"and {folder} has {format_bytes(free)}.",
+            "Free some space (`kvchat models rm`, `kvchat cache clear`), "
+            "or set KVCHAT_HOME to a folder on a larger disk.",
+        )
