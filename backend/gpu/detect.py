@@ -5,7 +5,7 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +21,8 @@ _WINDOWS_ADAPTERS = r"SYSTEM\CurrentControlSet\Control\Class\{4d36e968-e325-11ce
 # Less than this is a slice of RAM set aside for an integrated GPU, or too little to matter.
 _LEAST_VRAM = 3 * 10**9
 # Larger models fit in most machines' RAM, but a CPU writes with them slower than people read.
-_LARGEST_ON_CPU = 6 * 10**9
+_MOST_ON_A_CPU, _MOST_ON_A_SMALL_CPU = 6 * 10**9, 3 * 10**9
+_SMALL_CPU_CORES = 4
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,9 @@ def model_memory() -> int:
 
 def recommended_model() -> CatalogueEntry:
     """The largest model of the catalogue that fits and will run at a pleasant speed."""
-    return recommend(video_memory(detect_gpus()) or min(_spare_ram(), _LARGEST_ON_CPU))
+    small = (psutil.cpu_count(logical=False) or 1) <= _SMALL_CPU_CORES
+    on_cpu = min(_spare_ram(), _MOST_ON_A_SMALL_CPU if small else _MOST_ON_A_CPU)
+    return recommend(video_memory(detect_gpus()) or on_cpu)
 
 
 def video_memory(gpus: Sequence[Gpu]) -> int:
@@ -85,7 +88,7 @@ def linux_gpus(root: Path = Path("/")) -> list[Gpu]:
     return gpus
 
 
-def windows_gpus(adapters: Iterator[Mapping[str, Any]]) -> list[Gpu]:
+def windows_gpus(adapters: Iterable[Mapping[str, Any]]) -> list[Gpu]:
     """`adapters` holds the values of each display adapter's key in the registry."""
     gpus = []
     for values in adapters:

@@ -60,7 +60,7 @@ def describe_file(repository: str, name: str) -> RemoteFile:
     if facts.size is None or not facts.etag:
         raise HubUnreachable(
             f"{_host()} did not give the size and checksum of {name}.",
-            f"A proxy or a sign-in page may be in the way. Check the connection, {_WITHOUT_THE_HUB}",
+            f"Check for a proxy or a sign-in page in the way, {_WITHOUT_THE_HUB}",
         )
     return RemoteFile(repository, name, facts.size, facts.etag, facts.commit_hash)
 

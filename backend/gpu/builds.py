@@ -1,0 +1,75 @@
+"""Which of conda-forge's llama.cpp builds suits a machine. Pure functions."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from kvchat.backend.gpu.installed import Backend
+
+CudaVersion = tuple[int, int]
+
+# CUDA is the faster on NVIDIA cards, but an old engine does not know new models at all.
+CUDA_MAY_LAG = timedelta(days=30)
+# CUDA 13 dropped the cards before Turing, and Blackwell needs 12.8.
+_TURING, _BLACKWELL = 7.5, 10.0
+
+
+@dataclass(frozen=True)
+class Build:
+    """One package. `cuda` is the toolkit that it was built with, for a CUDA build."""
+
+    version: str
+    name: str
+    built: datetime
+    backend: Backend | None
+    cuda: CudaVersion | None = None
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """`driver` is the newest CUDA that the NVIDIA driver runs; `capabilities` are the cards'."""
+
+    backends: Sequence[Backend]
+    version: str | None = None
+    driver: CudaVersion | None = None
+    capabilities: Sequence[float] = ()
+
+
+def describe_build(version: str, name: str, built: datetime, depends: Iterable[str]) -> Build:
+    if toolkit := re.match(r"cuda(\d+)(\d)_", name):
+        return Build(version, name, built, "cuda", (int(toolkit[1]), int(toolkit[2])))
+    # The builds named "cpu" carry the Vulkan back end too. Those for ROCm weigh gigabytes.
+    loads_vulkan = any(each.startswith("libvulkan-loader") for each in depends)
+    vulkan = name.startswith("vulkan") or (name.startswith("cpu") and loads_vulkan)
+    return Build(version, name, built, "vulkan" if vulkan else None)
+
+
+def rank_builds(builds: Sequence[Build], wanted: Wanted) -> list[Build]:
+    """The builds that the machine can use, best first."""
+    # A version is as old as its first build: a later rebuild teaches it no new models.
+    released: dict[str, datetime] = {}
+    for build in builds:
+        released[build.version] = min(build.built, released.get(build.version, build.built))
+
+    def merit(build: Build) -> tuple[datetime, CudaVersion, datetime, str]:
+        head_start = CUDA_MAY_LAG if build.cuda else timedelta()
+        return released[build.version] + head_start, build.cuda or (0, 0), build.built, build.name
+
+    return sorted((build for build in builds if _usable(build, wanted)), key=merit, reverse=True)
+
+
+def _usable(build: Build, wanted: Wanted) -> bool:
+    if build.backend not in wanted.backends or wanted.version not in (None, build.version):
+        return False
+    if build.cuda is None:
+        return True
+    if wanted.driver is None or build.cuda > wanted.driver:
+        return False
+    return all(_compiled_for(card, build.cuda) for card in wanted.capabilities)
+
+
+def _compiled_for(capability: float, cuda: CudaVersion) -> bool:
+    if capability < _TURING:
+        return cuda < (13, 0)
+    return capability < _BLACKWELL or cuda >= (12, 8)

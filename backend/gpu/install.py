@@ -1,0 +1,193 @@
+"""Installing conda-forge's llama.cpp, which has the GPU back ends that the built-in engine lacks.
+
+A conda environment cannot be moved, so each install is made in a new folder where it will stay,
+and becomes the one in use when its record is written. Any other folder is left over, and is swept.
+"""
+
+import json
+import os
+import platform
+import queue
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from kvchat.backend.errors import EngineError
+from kvchat.backend.events import Notice, Report, Status, ignore
+from kvchat.backend.gpu.builds import Wanted
+from kvchat.backend.gpu.detect import Gpu, detect_gpus
+from kvchat.backend.gpu.devices import parse_devices, run_listing
+from kvchat.backend.gpu.installed import (
+    Backend,
+    InstalledEngine,
+    engines_folder,
+    environment_for,
+    installed_engine,
+    record_engine,
+)
+from kvchat.backend.home import Home, private_folder
+from kvchat.backend.models.transfers import taking_turns
+
+INSTALLER = (sys.executable, "-P", "-m", "kvchat.backend.gpu.conda")
+_SERVER = "Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server"
+_FOLDER_PREFIX = "llama.cpp-"
+_POLL_SECONDS = 0.25
+_OWN_BUILD = "Build llama.cpp yourself and pass --llama-server."
+
+
+class NothingToInstall(EngineError):
+    """The built-in engine is already the best for this machine."""
+
+
+def should_offer_install(home: Home) -> bool:
+    return installed_engine(home) is None and any(gpu.vendor != "Apple" for gpu in detect_gpus())
+
+
+def install_engine(
+    home: Home, backend: str = "auto", report: Report = ignore, version: str | None = None
+) -> InstalledEngine:
+    """Install the best build, or `version`. Until that has worked, the last one stays in use."""
+    gpus = detect_gpus()
+    wanted = Wanted(
+        backends=choose_backends(backend, gpus, platform.system()),
+        version=version.removeprefix("b") if version else None,
+        capabilities=[gpu.cuda_capability for gpu in gpus if gpu.cuda_capability],
+    )
+    waiting = "waiting for another kvchat to install the engine"
+    try:
+        with taking_turns(engines_folder(home) / "install.lock", report, waiting):
+            _sweep(home)
+            try:
+                engine = _install(home, wanted, report)
+                _check(engine, report)
+                record_engine(home, engine)
+            finally:
+                _sweep(home)
+    except OSError as error:
+        raise EngineError(
+            f"Cannot install the engine in {engines_folder(home)}: {error.strerror or error}.",
+            "Check the free space and permissions, then try again.",
+        ) from error
+    return engine
+
+
+def choose_backends(backend: str, gpus: Sequence[Gpu], system: str) -> list[Backend]:
+    """The back ends among which to choose a build."""
+    if backend not in ("auto", "cuda", "vulkan"):
+        raise EngineError(f'There is no back end named "{backend}".', "Use auto, cuda or vulkan.")
+    if system == "Darwin":
+        raise NothingToInstall(
+            "There is nothing to install: on a Mac the built-in engine already uses Metal "
+            "where the machine has it."
+        )
+    if backend != "auto":
+        return ["cuda" if backend == "cuda" else "vulkan"]
+    if not gpus:
+        raise NothingToInstall(
+            "There is nothing to install: no NVIDIA, AMD or Intel GPU was found, and the built-in "
+            "engine is the faster on a CPU. Software devices do not count.",
+            "If the machine has a GPU, install its driver or pass --backend cuda or vulkan.",
+        )
+    return ["cuda", "vulkan"] if any(gpu.vendor == "NVIDIA" for gpu in gpus) else ["vulkan"]
+
+
+def _install(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
+    prefix = private_folder(engines_folder(home) / f"{_FOLDER_PREFIX}{os.urandom(4).hex()}")
+    job = {"wanted": asdict(wanted), "prefix": str(prefix), "scratch": f"{prefix}-download"}
+    server, present = prefix / _SERVER, installed_engine(home)
+    text, done, total = "choosing an engine on conda-forge", 0, None
+    report(Status(text))
+    with closing(_run_installer(job)) as messages:
+        for message in messages:
+            match message:
+                case {"backend": backend, "version": version}:
+                    if present and _serves(present, backend, version):
+                        return present
+                    text = f"installing llama.cpp {version} ({backend})"
+                    report(Status(text))
+                case {"problem": problem, "next_step": next_step}:
+                    raise EngineError(problem, next_step)
+                case {"finished": True}:
+                    return InstalledEngine(server, backend, version, environment_for(server))
+                case _:
+                    done, total = message.get("done", done), message.get("total", total)
+                    report(Status(text, done, total))
+    raise EngineError("The installer ended before it had finished.", "Try again.")
+
+
+def _serves(present: InstalledEngine, backend: str, version: str) -> bool:
+    """Whether the build is installed already, and sound. A broken one is installed afresh."""
+    if (present.backend, present.version) != (backend, version):
+        return False
+    try:
+        _check(present, ignore)
+    except EngineError:
+        return False
+    return True
+
+
+def _run_installer(job: dict[str, object]) -> Generator[dict[str, Any]]:
+    """The installer's messages, and an empty one whenever it is quiet, as a chance to cancel."""
+    pipe, lines = subprocess.PIPE, queue.SimpleQueue[bytes]()
+    with subprocess.Popen(INSTALLER, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
+        assert child.stdin and child.stdout
+        reader = threading.Thread(target=_forward, args=(child.stdout, lines), daemon=True)
+        reader.start()
+        try:
+            child.stdin.write(json.dumps(job).encode() + b"\n")
+            child.stdin.flush()
+            while line := _next_line(lines):
+                yield json.loads(line) if line.startswith(b"{") and line.endswith(b"\n") else {}
+        finally:
+            child.kill()
+            reader.join()
+
+
+def _forward(source: Iterable[bytes], lines: queue.SimpleQueue[bytes]) -> None:
+    for line in source:
+        lines.put(line)
+    lines.put(b"")
+
+
+def _next_line(lines: queue.SimpleQueue[bytes]) -> bytes:
+    try:
+        return lines.get(timeout=_POLL_SECONDS)
+    except queue.Empty:
+        return b"\n"
+
+
+def _check(engine: InstalledEngine, report: Report) -> None:
+    report(Status("checking the engine"))
+    problem = f"llama.cpp {engine.version} ({engine.backend}) does not run on this machine"
+    try:
+        listing = run_listing(engine.server, engine.environment)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise EngineError(f"{problem} ({error}).", _OWN_BUILD) from error
+    if listing.returncode:
+        reason = listing.stderr.strip().rpartition("\n")[2] or f"status {listing.returncode}"
+        raise EngineError(f"{problem} ({reason}).", _OWN_BUILD)
+    if not any(device.backend == engine.backend for device in parse_devices(listing.stdout)):
+        report(
+            Notice(
+                f"The engine lists no {engine.backend} device, so the built-in one stays in use "
+                f"until it does. Check that the GPU's {engine.backend} driver is installed."
+            )
+        )
+
+
+def _sweep(home: Home) -> None:
+    """Delete every install but the one in use, and any that a running engine still needs."""
+    engine = installed_engine(home)
+    needed = [engine.server.resolve()] if engine else []
+    needed += [Path(each.info["exe"]) for each in psutil.process_iter(["exe"]) if each.info["exe"]]
+    for folder in engines_folder(home).resolve().glob(f"{_FOLDER_PREFIX}*"):
+        if not any(program.is_relative_to(folder) for program in needed):
+            shutil.rmtree(folder, ignore_errors=True)
