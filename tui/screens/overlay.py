@@ -1,0 +1,198 @@
+"""What every screen over the chat shares: key hints, a line for notes, and safe background work."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from textual import events
+from textual.binding import Binding
+from textual.content import Content
+from textual.geometry import Size
+from textual.screen import ModalScreen
+from textual.widget import Widget
+from textual.widgets import Static
+from textual.worker import get_current_worker
+
+from kvchat.backend.errors import Cancelled, KvchatError
+from kvchat.tui.printable import one_line, printable
+from kvchat.tui.screens.bindings import hint_lines, key_name, run_binding
+from kvchat.tui.screens.lines import LineView, Move
+
+Result = TypeVar("Result")
+Outcome = TypeVar("Outcome")
+
+
+class Heading(Widget):
+    """One line: a title on the left, and facts on the right that the title makes room for."""
+
+    def __init__(self, title: str = "", id: str | None = None) -> None:
+        super().__init__(id=id)
+        self._left = Content.styled(one_line(title), "bold")
+        self._right = Content()
+
+    def show(self, left: Content | None = None, right: Content | None = None) -> None:
+        self._left = self._left if left is None else left
+        self._right = self._right if right is None else right
+        self.refresh()
+
+    def render(self) -> Content:
+        right = "  " + self._right if self._right else self._right
+        room = max(self.size.width - right.cell_length, min(self._left.cell_length, 12))
+        return self._left.truncate(room, ellipsis=True, pad=True) + right
+
+
+class KeyStrip(Widget):
+    """The keys that work now, and above them the latest note or error."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._hints: list[tuple[str, str]] = []
+        self._note = Content()
+
+    def show_hints(self, hints: list[tuple[str, str]]) -> None:
+        if hints != self._hints:
+            self._hints = hints
+            self.refresh(layout=True)
+
+    def show_note(self, note: Content) -> None:
+        if note or self._note:
+            self._note = note
+            self.refresh(layout=True)
+
+    def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
+        return len(self._lines(width).wrap(max(width, 1)))
+
+    def render(self) -> Content:
+        return self._lines(self.size.width)
+
+    def _lines(self, width: int) -> Content:
+        hints = hint_lines(self._hints, width)
+        return Content("\n").join([self._note, hints]) if self._note else hints
+
+
+class Overlay(ModalScreen[Result | None]):
+    """A screen that returns a result, or None when it is closed. It composes one `KeyStrip`."""
+
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._finished = False
+
+    def on_mount(self) -> None:
+        self.update_hints()
+
+    async def on_key(self, event: events.Key) -> None:
+        await self.take_key(event)
+
+    async def take_key(self, event: events.Key) -> None:
+        # Keys that came in one burst still arrive after the screen has closed or been covered.
+        if self._finished or self.app.screen is not self:
+            event.stop()
+            event.prevent_default()
+            return
+        self.say("")
+        with self.guarded():
+            self.catch_up()
+            await run_binding(self, event)
+        self.update_hints()
+
+    def catch_up(self) -> None:
+        """Act on text that has been typed but not yet announced, before a key relies on it."""
+
+    def finish(self, result: Result | None) -> None:
+        if not self._finished:
+            self._finished = True
+            self.dismiss(result)
+
+    def action_close(self) -> None:
+        self.finish(None)
+
+    def action_move(self, move: Move) -> None:
+        self.query_one(".-main", LineView).move(move)
+
+    def action_preview(self, direction: int) -> None:
+        self.query_one(".-preview", LineView).move("page_down" if direction > 0 else "page_up")
+
+    def hint_for(self, binding: Binding) -> str:
+        """What the foot of the screen says that a key does. Nothing hides it."""
+        return binding.tooltip
+
+    def key_for(self, binding_id: str) -> str:
+        """The name of the key that a binding has now, which the user may have changed."""
+        return next((key for each, key in self._keys_in_force() if each.id == binding_id), "")
+
+    def update_hints(self) -> None:
+        hints = [
+            (key, hint) for each, key in self._keys_in_force() if (hint := self.hint_for(each))
+        ]
+        for strip in self.query(KeyStrip):
+            strip.show_hints(hints)
+
+    def _keys_in_force(self) -> Iterator[tuple[Binding, str]]:
+        active = self.active_bindings
+        for binding in self.BINDINGS:
+            assert isinstance(binding, Binding)
+            keys = [key for key, each in active.items() if each.binding.id == binding.id]
+            if keys:
+                usual = binding.key.partition(",")[0]
+                yield binding, key_name(usual if usual in keys else keys[0])
+
+    def say(self, text: str, style: str = "$accent") -> None:
+        """Show a note until the next key."""
+        for strip in self.query(KeyStrip):
+            strip.show_note(Content.styled(printable(text).strip(), style))
+
+    def report(self, error: KvchatError) -> None:
+        self.say(str(error), "$error")
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Show a failure that the user can act on, and carry on."""
+        try:
+            yield
+        except KvchatError as error:
+            self.report(error)
+
+    def in_background(
+        self,
+        group: str,
+        work: Callable[[], Outcome],
+        done: Callable[[Outcome], None],
+        failed: Callable[[KvchatError], None] | None = None,
+    ) -> None:
+        """Run `work` in a thread, then `done` here, unless newer work of its group has begun."""
+
+        def run() -> None:
+            worker = get_current_worker()
+
+            def deliver(callback: Callable[[], None]) -> None:
+                if not worker.is_cancelled and not self._finished:
+                    with self.guarded():
+                        callback()
+                    self.update_hints()
+
+            try:
+                outcome = work()
+            except Cancelled:
+                return
+            except Exception as error:
+                failure = _as_failure(error)
+                self.call_later(deliver, lambda: (failed or self.report)(failure))
+            else:
+                self.call_later(deliver, lambda: done(outcome))
+
+        self.run_worker(run, group=group, thread=True, exclusive=True, exit_on_error=False)
+
+
+def _as_failure(error: Exception) -> KvchatError:
+    if isinstance(error, KvchatError):
+        return error
+    return KvchatError(
+        f"Unexpected {type(error).__name__}: {error}.", "Try again, or run `kvchat doctor`."
+    )
+
+
+def paragraph(text: str, classes: str = "") -> Static:
+    """Text shown as it is, never as markup."""
+    return Static(Content(printable(text)), classes=classes)
