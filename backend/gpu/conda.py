@@ -62,7 +62,8 @@ class _Reporter:
 
 
 async def _install(wanted: Wanted, prefix: Path, scratch: Path) -> None:
-    machine = [package.into_generic() for package in rattler.VirtualPackage.detect()]
+    detected = rattler.VirtualPackage.detect(rattler.VirtualPackageOverrides.from_env())
+    machine = [package.into_generic() for package in detected]
     gateway = rattler.Gateway(cache_dir=scratch / "index")
     found = await gateway.query(_CHANNELS, [rattler.Subdir.current()], [_PACKAGE], recursive=False)
     builds = [_describe(record) for records in found for record in records]

@@ -12,9 +12,9 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from kvchat.backend.errors import EngineError
 from kvchat.backend.events import Notice, Report, Status, ignore
 from kvchat.backend.gpu.builds import Wanted
 from kvchat.backend.gpu.detect import Gpu, detect_gpus
-from kvchat.backend.gpu.devices import parse_devices, run_listing
+from kvchat.backend.gpu.devices import list_devices, run_listing
 from kvchat.backend.gpu.installed import (
     Backend,
     InstalledEngine,
@@ -40,7 +40,6 @@ INSTALLER = (sys.executable, "-P", "-m", "kvchat.backend.gpu.conda")
 _SERVER = "Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server"
 _FOLDER_PREFIX = "llama.cpp-"
 _POLL_SECONDS = 0.25
-_OWN_BUILD = "Build llama.cpp yourself and pass --llama-server."
 
 
 class NothingToInstall(EngineError):
@@ -66,8 +65,7 @@ def install_engine(
         with taking_turns(engines_folder(home) / "install.lock", report, waiting):
             _sweep(home)
             try:
-                engine = _install(home, wanted, report)
-                _check(engine, report)
+                engine = _install_working(home, wanted, report)
                 record_engine(home, engine)
             finally:
                 _sweep(home)
@@ -99,6 +97,29 @@ def choose_backends(backend: str, gpus: Sequence[Gpu], system: str) -> list[Back
     return ["cuda", "vulkan"] if any(gpu.vendor == "NVIDIA" for gpu in gpus) else ["vulkan"]
 
 
+def _install_working(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
+    engine = _install(home, wanted, report)
+    report(Status("checking the engine"))
+    fault = _fault(engine)
+    if not fault and _lists_a_device(engine):
+        return engine
+    if engine.backend == "cuda" and "vulkan" in wanted.backends:
+        report(Notice("The CUDA build finds no device here. Trying Vulkan."))
+        return _install_working(home, replace(wanted, backends=["vulkan"]), report)
+    if fault:
+        raise EngineError(
+            f"llama.cpp {engine.version} ({engine.backend}) does not run here ({fault}).",
+            "Build llama.cpp yourself and pass --llama-server.",
+        )
+    report(
+        Notice(
+            f"The engine lists no {engine.backend} device, so the built-in one stays in use "
+            f"until it does. Check that the GPU's {engine.backend} driver is installed."
+        )
+    )
+    return engine
+
+
 def _install(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
     prefix = private_folder(engines_folder(home) / f"{_FOLDER_PREFIX}{os.urandom(4).hex()}")
     job = {"wanted": asdict(wanted), "prefix": str(prefix), "scratch": f"{prefix}-download"}
@@ -125,16 +146,10 @@ def _install(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
 
 def _serves(present: InstalledEngine, backend: str, version: str) -> bool:
     """Whether the build is installed already, and sound. A broken one is installed afresh."""
-    if (present.backend, present.version) != (backend, version):
-        return False
-    try:
-        _check(present, ignore)
-    except EngineError:
-        return False
-    return True
+    return (present.backend, present.version) == (backend, version) and not _fault(present)
 
 
-def _run_installer(job: dict[str, object]) -> Generator[dict[str, Any]]:
+def _run_installer(job: Mapping[str, object]) -> Generator[dict[str, Any]]:
     """The installer's messages, and an empty one whenever it is quiet, as a chance to cancel."""
     pipe, lines = subprocess.PIPE, queue.SimpleQueue[bytes]()
     with subprocess.Popen(INSTALLER, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as child:
@@ -164,23 +179,19 @@ def _next_line(lines: queue.SimpleQueue[bytes]) -> bytes:
         return b"\n"
 
 
-def _check(engine: InstalledEngine, report: Report) -> None:
-    report(Status("checking the engine"))
-    problem = f"llama.cpp {engine.version} ({engine.backend}) does not run on this machine"
+def _fault(engine: InstalledEngine) -> str | None:
+    """Why the program does not run, if it does not."""
     try:
         listing = run_listing(engine.server, engine.environment)
     except (OSError, subprocess.SubprocessError) as error:
-        raise EngineError(f"{problem} ({error}).", _OWN_BUILD) from error
-    if listing.returncode:
-        reason = listing.stderr.strip().rpartition("\n")[2] or f"status {listing.returncode}"
-        raise EngineError(f"{problem} ({reason}).", _OWN_BUILD)
-    if not any(device.backend == engine.backend for device in parse_devices(listing.stdout)):
-        report(
-            Notice(
-                f"The engine lists no {engine.backend} device, so the built-in one stays in use "
-                f"until it does. Check that the GPU's {engine.backend} driver is installed."
-            )
-        )
+        return str(error)
+    last_words = listing.stderr.strip().rpartition("\n")[2]
+    return (last_words or f"status {listing.returncode}") if listing.returncode else None
+
+
+def _lists_a_device(engine: InstalledEngine) -> bool:
+    devices = list_devices(engine.server, engine.environment)
+    return any(device.backend == engine.backend for device in devices)
 
 
 def _sweep(home: Home) -> None:

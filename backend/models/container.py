@@ -76,7 +76,7 @@ class _Reader:
             key = self._value(_STRING)
             if not key:
                 raise ValueError("an empty key")
-            values[key] = self._value(*self._unpack("I"), keep=key not in _UNUSED_KEYS)
+            values[key] = self._value(self._unpack("I")[0], keep=key not in _UNUSED_KEYS)
         weights = max((self._tensor_end() for _ in range(tensors)), default=0)
         alignment = values.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:

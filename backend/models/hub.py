@@ -13,8 +13,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import huggingface_hub
-from huggingface_hub import constants, errors
-from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+from huggingface_hub import constants, errors, get_session, hf_raise_for_status
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from kvchat.backend.errors import ModelError
 from kvchat.backend.models.naming import is_plain_path

@@ -23,10 +23,9 @@ def resolve_model(home: Home, name: str, report: Report) -> Path:
 
 
 def local_model(home: Home, name: str | None) -> Path | None:
-    """The file that `name` means, if it is here. None means the default, or else the starter."""
+    """The file that `name` means, if it is here. None means the default."""
     if name is None:
-        default, starter = catalogue.default_entry(), catalogue.starter_entry()
-        return local_model(home, default.name) or local_model(home, starter.name)
+        name = catalogue.default_entry().name
     if places.is_file(path := places.expand(name).absolute()):
         first = path.with_name(split_parts(path.name)[0])
         return first if places.is_file(first) else path

@@ -105,16 +105,16 @@ class _Model:
     def add(self, name, values, kind=np.float32):
         self.writer.add_tensor(name, values.astype(kind))
 
-    def norms(self, layer, *names, size=None):
+    def norms(self, layer, *names, size=None, gain=1.0):
         for name in names:
-            self.add(f"blk.{layer}.{name}.weight", np.ones(size or self.width))
+            self.add(f"blk.{layer}.{name}.weight", np.full(size or self.width, gain))
 
     def reads(self, layer, columns=None, kind=np.float32, **rows):
         for name, count in rows.items():
             self.add(f"blk.{layer}.{name}.weight", self.matrix(count, columns or self.width), kind)
 
-    def writes(self, layer, name, columns, gain=1.0, kind=np.float32):
-        values = gain * self.matrix(self.width, columns)
+    def writes(self, layer, name, columns, kind=np.float32):
+        values = self.matrix(self.width, columns)
         values[0] = 0
         self.add(f"blk.{layer}.{name}.weight", values, kind)
 
@@ -136,8 +136,7 @@ class _Model:
     def attention(self, layer, gated=False, kind=np.float32):
         queries = self.row * (2 if gated else 1)
         self.reads(layer, kind=kind, attn_q=queries, attn_k=self.row, attn_v=self.row)
-        # An average over many tokens is faint. The gain keeps old ones audible.
-        self.writes(layer, "attn_output", self.row, gain=3, kind=kind)
+        self.writes(layer, "attn_output", self.row, kind=kind)
 
     def feed_forward(self, layer):
         self.reads(layer, ffn_gate=2 * self.width, ffn_up=2 * self.width)
@@ -179,7 +178,9 @@ def _sliding(path, seed):
     model.use_attention(heads=1)
     model.writer.add_sliding_window(SLIDING_WINDOW)
     for layer in model.layers:
-        model.norms(layer, "attn_norm", "post_attention_norm", "ffn_norm", "post_ffw_norm")
+        model.norms(layer, "attn_norm", "ffn_norm", "post_ffw_norm")
+        # At full strength the context drowns the last token, and a reply repeats one word.
+        model.norms(layer, "post_attention_norm", gain=0.3)
         model.norms(layer, "attn_q_norm", "attn_k_norm", size=model.head_size)
         model.attention(layer)
         model.feed_forward(layer)

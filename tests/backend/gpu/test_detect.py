@@ -1,0 +1,110 @@
+import platform
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from kvchat.backend.gpu import detect
+from kvchat.backend.gpu.detect import Gpu
+from kvchat.backend.gpu.devices import Device, list_devices, parse_devices
+
+GIB = 2**30
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def become(system="Linux", arch="x86_64", ram=32, cores=8, cards=(), output=lambda *_: ""):
+        monkeypatch.setattr(platform, "system", lambda: system)
+        monkeypatch.setattr(platform, "machine", lambda: arch)
+        monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=ram * GIB))
+        monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
+        monkeypatch.setattr(detect, "linux_gpus", lambda: list(cards))
+        monkeypatch.setattr(detect, "_output", output)
+
+    return become
+
+
+def test_nvidia_smi_is_read_with_its_gaps():
+    assert detect.parse_nvidia_smi("RTX 4090, 24576, 8.9\nGB10, [N/A], [N/A]\n\n") == [
+        Gpu("NVIDIA", "RTX 4090", 24 * GIB, 8.9),
+        Gpu("NVIDIA", "GB10", None),
+    ]
+
+
+def test_an_nvidia_card_is_listed_once_even_with_an_old_driver(machine):
+    intel = Gpu("Intel", "Intel GPU", None)
+    machine(
+        cards=[intel, Gpu("NVIDIA", "NVIDIA GPU", None)],
+        output=lambda *command: "" if "compute_cap" in command[1] else "GTX 1080, 8192\n",
+    )
+    assert detect.detect_gpus() == [Gpu("NVIDIA", "GTX 1080", 8 * GIB), intel]
+
+
+def test_linux_lists_real_cards_that_this_system_may_use(tmp_path):
+    cards = {
+        "renderD128": {"vendor": "0x1002\n", "mem_info_vram_total": f"{16 * GIB}\n"},
+        "renderD129": {"vendor": "0x8086\n"},
+        "renderD130": {"vendor": "0x1af4\n"},
+        "renderD131": {"vendor": "0x10de\n"},
+    }
+    (tmp_path / "dev/dri").mkdir(parents=True)
+    for node, files in cards.items():
+        (device := tmp_path / "sys/class/drm" / node / "device").mkdir(parents=True)
+        for name, text in files.items():
+            (device / name).write_text(text)
+    for node in list(cards)[:3]:
+        (tmp_path / "dev/dri" / node).touch()
+    expected = [Gpu("AMD", "AMD GPU", 16 * GIB), Gpu("Intel", "Intel GPU", None)]
+    assert detect.linux_gpus(tmp_path) == expected
+
+
+def test_windows_passes_over_virtual_displays():
+    memory = "HardwareInformation.qwMemorySize"
+    adapters = [
+        {"DriverDesc": "Radeon", "MatchingDeviceId": r"PCI\VEN_1002&DEV_744C", memory: 20 * GIB},
+        {"MatchingDeviceId": r"pci\ven_8086", memory: (8 * GIB).to_bytes(8, "little")},
+        {"DriverDesc": "Remote Display Adapter", "MatchingDeviceId": "RdpIdd_IndirectDisplay"},
+        {},
+    ]
+    expected = [Gpu("AMD", "Radeon", 20 * GIB), Gpu("Intel", "Intel GPU", 8 * GIB)]
+    assert detect.windows_gpus(adapters) == expected
+
+
+def test_only_apple_silicon_counts_on_a_mac(machine):
+    machine("Darwin", "arm64", ram=36, output=lambda *_: "Apple M3 Pro\n")
+    assert detect.detect_gpus() == [Gpu("Apple", "Apple M3 Pro", 24 * GIB)]
+    machine("Darwin", output=lambda *_: "Intel(R) Core(TM) i9\n")
+    assert detect.detect_gpus() == []
+
+
+@pytest.mark.parametrize(
+    ("hardware", "gibibytes", "name"),
+    [
+        ({"ram": 128}, 64, "qwen3.5-4b"),
+        ({"cores": 2}, 16, "qwen3.5-2b"),
+        ({"ram": 2}, 1, "smollm2-135m"),
+        ({"cards": [Gpu("AMD", "integrated", GIB // 2)]}, 16, "qwen3.5-4b"),
+        ({"cards": [Gpu("AMD", "one", 12 * GIB)]}, 12, "qwen3.5-9b"),
+        ({"cards": [Gpu("AMD", "two", 12 * GIB)] * 2}, 24, "qwen3.8-27b"),
+    ],
+)
+def test_what_a_machine_can_hold_and_what_it_runs_well(machine, hardware, gibibytes, name):
+    machine(**hardware)
+    assert (detect.model_memory(), detect.recommended_model().name) == (gibibytes * GIB, name)
+
+
+def test_the_engines_own_listing_is_read():
+    listing = (
+        "Available devices:\r\n"
+        "  CUDA0: NVIDIA RTX 4090 (24576 MiB, 1024 MiB free)\r\n"
+        "  Vulkan1: llvmpipe (LLVM 15.0.6, 256 bits) (2048 MiB, 2048 MiB free)\r\n"
+        "  BLAS: MKL (0 MiB, 0 MiB free)\r\n"
+    )
+    assert parse_devices(listing) == [
+        Device("CUDA0", "NVIDIA RTX 4090", "cuda", 24 * GIB, GIB, software=False),
+        Device("Vulkan1", "llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan", 2 * GIB, 2 * GIB, True),
+    ]
+
+
+def test_a_program_that_cannot_run_has_no_devices(tmp_path):
+    assert list_devices(tmp_path / "absent", {}) == []
