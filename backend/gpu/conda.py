@@ -25,8 +25,8 @@ from kvchat.backend.models.transfers import require_room
 
 _CHANNELS, _PACKAGE = ["conda-forge"], "llama.cpp"
 _MOST_SOLVES = 12
-# Archives unpack to as much as six times their size, and are kept until the end.
-_UNPACKED_FACTOR = 7
+# Measured: the Vulkan build's 0.2 GB unpack to 1.0 GB, and the CUDA build's 0.7 GB to 1.7 GB.
+_UNPACKED_FACTOR, _UNPACKED_EXTRA = 2, 700_000_000
 _printing = threading.Lock()
 
 
@@ -73,7 +73,7 @@ async def _install(wanted: Wanted, prefix: Path, scratch: Path) -> None:
     build, records = await _solve_best(ranked, gateway, machine)
     _tell(backend=build.backend, version=build.version)
     total = sum(record.size or 0 for record in records)
-    require_room(scratch, total * _UNPACKED_FACTOR, "The engine", EngineError)
+    require_room(scratch, total * _UNPACKED_FACTOR + _UNPACKED_EXTRA, "The engine", EngineError)
     await rattler.install(
         records,
         prefix,

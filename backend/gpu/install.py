@@ -109,7 +109,7 @@ def _install_working(home: Home, wanted: Wanted, report: Report) -> InstalledEng
     if fault:
         raise EngineError(
             f"llama.cpp {engine.version} ({engine.backend}) does not run here ({fault}).",
-            "Build llama.cpp yourself and pass --llama-server.",
+            "Check the GPU's driver, or build llama.cpp yourself and pass --llama-server.",
         )
     report(
         Notice(

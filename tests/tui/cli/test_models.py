@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from kvchat.backend.errors import ModelError
 from kvchat.backend.gpu import install
 from kvchat.backend.models.library import Download
+from kvchat.tui.cli import engine_install
 from kvchat.tui.cli.main import kvchat
 from tests.support.hub import hide_other_models, serve_hub
 from tests.support.models import tiny_model
@@ -22,8 +23,8 @@ def hub(tmp_path, monkeypatch):
         yield hub
 
 
-def run(*arguments, **environment):
-    result = CliRunner().invoke(kvchat, arguments, env=environment, catch_exceptions=False)
+def run(*arguments):
+    result = CliRunner().invoke(kvchat, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 
@@ -73,7 +74,8 @@ def test_pull_refuses_a_file_that_is_no_model(hub):
 
 def test_with_no_gpu_install_says_why_it_does_nothing(home, monkeypatch):
     monkeypatch.setattr(install, "detect_gpus", list)
-    assert "nothing to install" in run("engine", "install")
+    result = CliRunner().invoke(engine_install.install)
+    assert result.exit_code == 0 and "nothing to install" in result.stdout
     assert not home.data.exists()
 
 
