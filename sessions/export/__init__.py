@@ -1,1 +1,1 @@
-"""Writers that take chats out of kvchat."""
+"""Writes chats out. `writer.export_chats` is the way in."""

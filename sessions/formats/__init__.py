@@ -1,1 +1,1 @@
-"""Readers for other tools' chat files."""
+"""Reads other tools' chat files, and kvchat's own. `importer.import_paths` is the way in."""

@@ -15,7 +15,6 @@ from kvchat.sessions.settings import ChatSettings
 from kvchat.sessions.store import messages as message_rows
 from kvchat.sessions.store import rows, search, tables, upkeep
 from kvchat.sessions.store.database import Database
-from kvchat.sessions.store.failures import DamagedDatabase
 from kvchat.sessions.store.owners import Owners
 from kvchat.sessions.store.tables import chats, drafts
 
@@ -35,7 +34,9 @@ class ChatChanges(TypedDict, total=False):
 class Store:
     """Every chat of one home. Safe across threads and processes; failures raise StoreError."""
 
-    def __init__(self, home: Home) -> None:
+    def __init__(self, home: Home, *, tidy: bool = True) -> None:
+        """With `tidy`, closing finishes any scrub and takes the daily backup if it is due."""
+        self._tidy = tidy
         self._database = Database(home.database)
         self._owners = Owners(home.data / "writers")
         # Lets a branch that is put back take its old place among its siblings.
@@ -46,17 +47,17 @@ class Store:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self.close(tidy=not isinstance(error, DamagedDatabase | KeyboardInterrupt))
+        self._tidy &= not isinstance(error, KeyboardInterrupt)
+        self.close()
 
-    def close(self, tidy: bool = True) -> None:
-        """With `tidy`, first finish any scrub and take the daily backup if it is due."""
+    def close(self) -> None:
         if self._closed:
             return
         self._closed = True
         try:
             # Neither may fail a command whose own work is done. Both stay due.
             with suppress(StoreError):
-                if tidy:
+                if self._tidy and not self._database.damaged:
                     self.scrub()
                     upkeep.back_up_if_due(self._database)
         finally:
@@ -142,19 +143,14 @@ class Store:
 
     def merge_chat(self, record: ChatRecord) -> int:
         """Add a chat, or only the messages that it lacks. Returns how many were added."""
-        incoming = record.chat
+        return self.merge_chats([record])[0]
+
+    def merge_chats(self, records: Sequence[ChatRecord]) -> list[int]:
+        """`merge_chat` for several, in one transaction."""
+        if not records:
+            return []
         with self._database.write() as connection:
-            if not _exists(connection, incoming.id):
-                _insert(connection, record)
-                return len(record.messages)
-            known = message_rows.ids(connection, incoming.id)
-            added = [message for message in record.messages if message.id not in known]
-            message_rows.add(connection, incoming.id, added)
-            # The place where the user last was wins, whichever side that is on.
-            if added and incoming.updated_at >= _chat(connection, incoming.id).updated_at:
-                place = {"active_message_id": incoming.active_message_id}
-                _update(connection, incoming.id, place | {"updated_at": incoming.updated_at})
-            return len(added)
+            return [_merge(connection, record) for record in records]
 
     def update_chat(self, chat_id: str, **changes: Unpack[ChatChanges]) -> None:
         """Change only the given fields. The chat keeps its place in the list."""
@@ -267,6 +263,21 @@ def _chat(connection: Connection, chat_id: str) -> Chat:
 def _insert(connection: Connection, record: ChatRecord) -> None:
     connection.execute(insert(chats), rows.chat_values(record.chat))
     message_rows.add(connection, record.chat.id, record.messages)
+
+
+def _merge(connection: Connection, record: ChatRecord) -> int:
+    incoming = record.chat
+    if not _exists(connection, incoming.id):
+        _insert(connection, record)
+        return len(record.messages)
+    known = message_rows.ids(connection, incoming.id)
+    added = [message for message in record.messages if message.id not in known]
+    message_rows.add(connection, incoming.id, added)
+    # The place where the user last was wins, whichever side that is on.
+    if added and incoming.updated_at >= _chat(connection, incoming.id).updated_at:
+        place = {"active_message_id": incoming.active_message_id}
+        _update(connection, incoming.id, place | {"updated_at": incoming.updated_at})
+    return len(added)
 
 
 def _update(connection: Connection, chat_id: str, values: rows.Values) -> None:

@@ -23,6 +23,7 @@ class Database:
         self.path = path
         self.backups = Backups(path)
         self.written = False
+        self.damaged = False
         self._migrations = migrations
         self._engine = create_engine(
             "sqlite://", creator=self._connect, poolclass=QueuePool, max_overflow=-1
@@ -40,8 +41,12 @@ class Database:
     @contextmanager
     def connection(self) -> Iterator[Connection]:
         """Outside any transaction."""
-        with explained(self.path), self._engine.connect() as connection:
-            yield connection
+        try:
+            with explained(self.path), self._engine.connect() as connection:
+                yield connection
+        except DamagedDatabase:
+            self.damaged = True
+            raise
 
     @contextmanager
     def read(self) -> Iterator[Connection]:

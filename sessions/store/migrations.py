@@ -78,6 +78,7 @@ CREATE VIRTUAL TABLE search_index USING fts5 (
     words,
     content = '',
     columnsize = 0,
+    prefix = 1,
     tokenize = "unicode61 remove_diacritics 2 categories 'L* N* Co Mc Mn So'"
 )
 """

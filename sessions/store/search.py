@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, func, insert, or_
+from sqlalchemy import Connection, func, insert, or_, select
 
 from kvchat.sessions.model import Message, SearchHit
 from kvchat.sessions.store.rows import message_from, select_messages
@@ -17,6 +17,8 @@ SNIPPET_LENGTH = 160
 _SNIPPET_LEAD = 30
 _MOST_TERMS = 32
 _LONGEST_TERM = 200
+# The index holds no punctuation, so it is checked in the text of this many of the latest matches.
+_MOST_CHECKED = 15_000
 
 # Symbols, emoji and scripts written without spaces are indexed one character at a time, and
 # found as phrases. Rows leave the index by repeating their words, so changing this range or
@@ -109,11 +111,15 @@ def find(connection: Connection, words: str, limit: int) -> list[SearchHit]:
 
 
 def _matching(connection: Connection, query: str, literal: list[str], limit: int) -> Sequence[Any]:
-    title = chats.select().with_only_columns(chats.c.title).where(chats.c.id == messages.c.chat_id)
+    title = select(chats.c.title).where(chats.c.id == messages.c.chat_id)
     found = select_messages().add_columns(messages.c.chat_id, title.scalar_subquery())
     if query:
         found = found.join_from(search_index, messages, messages.c.key == search_index.c.rowid)
         found = found.where(search_index.c.search_index.match(query))
+    if query and literal:
+        latest = select(search_index.c.rowid).where(search_index.c.search_index.match(query))
+        oldest = latest.order_by(search_index.c.rowid.desc()).offset(_MOST_CHECKED).limit(1)
+        found = found.where(search_index.c.rowid > (connection.scalar(oldest) or 0))
     for text in literal:
         columns = (messages.c.text, messages.c.attachments, messages.c.reasoning)
         pattern = "%{}%".format(re.sub(r"[\\%_]", r"\\\g<0>", text))

@@ -1,0 +1,194 @@
+"""`kvchat list`, `show`, `search`, `delete` and `recover`."""
+
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from kvchat.backend.home import Home
+from kvchat.sessions.export.text import local_time, remarks
+from kvchat.sessions.model import ChatRecord, Message, SearchHit
+from kvchat.sessions.tree import Tree
+from kvchat.tui.cli.options import json_option
+from kvchat.tui.cli.output import note, print_json
+from kvchat.tui.printable import one_line, printable
+
+if TYPE_CHECKING:
+    from kvchat.sessions.store.chats import Store
+
+_SPEAKERS = {"user": "you", "assistant": "ai"}
+
+
+def _open_store() -> "Store":
+    # Loaded late: `kvchat --help` imports this module, and needs no database.
+    from kvchat.sessions.store.chats import Store
+
+    return Store(Home.locate())
+
+
+def _quiet(text: str) -> str:
+    return click.style(text, dim=True)
+
+
+@click.command("list")
+@json_option
+def list_chats(as_json: bool) -> None:
+    """List the chats: pinned ones (*) first, then the newest."""
+    with _open_store() as store:
+        chats = store.list_chats()
+    if as_json:
+        print_json([asdict(chat) for chat in chats])
+        return
+    if not chats:
+        note("There are no chats yet. Start one with `kvchat`, or use `kvchat import`.")
+    for chat in chats:
+        count = f"{chat.message_count:>5,} message{' ' if chat.message_count == 1 else 's'}"
+        about = _quiet(f"{local_time(chat.updated_at)} {count}")
+        click.echo(f"{chat.id}  {about} {'*' if chat.pinned else ' '} {_title(chat.title)}")
+
+
+def _title(title: str) -> str:
+    return one_line(title) or "Untitled"
+
+
+@click.command()
+@click.argument("chat")
+@click.option("--all", "every_branch", is_flag=True, help="Every branch, with the messages' ids.")
+@json_option
+def show(chat: str, every_branch: bool, as_json: bool) -> None:
+    """Print a chat's active path. With --json, every branch."""
+    with _open_store() as store:
+        record = store.load(store.find(chat))
+    if as_json:
+        from kvchat.sessions.formats.native import to_document
+
+        print_json(to_document(record) | {"settings": record.chat.settings.chosen()})
+        return
+    click.echo(f"{click.style(_title(record.chat.title), bold=True)}  {_quiet(record.chat.id)}")
+    if system := record.chat.settings.system:
+        click.echo(f"\n{click.style('system', bold=True)}\n{printable(system)}")
+    for message, place in _every_branch(record) if every_branch else _active_path(record):
+        speaker = click.style(_SPEAKERS.get(message.role, message.role), bold=True)
+        about = one_line(" · ".join(place + remarks(message)))
+        click.echo(f"\n{speaker}  {_quiet(about)}" if about else f"\n{speaker}")
+        for part in _body(message):
+            click.echo(part)
+
+
+def _active_path(record: ChatRecord) -> Iterator[tuple[Message, list[str]]]:
+    tree = Tree(record.messages)
+    for message in tree.path(record.chat.active_message_id):
+        siblings = [sibling.id for sibling in tree.siblings(message.id)]
+        branch = f"branch {siblings.index(message.id) + 1} of {len(siblings)}"
+        yield message, [branch] if siblings[1:] else []
+
+
+def _every_branch(record: ChatRecord) -> Iterator[tuple[Message, list[str]]]:
+    """Depth first. A message that does not follow the one above it names its parent."""
+    tree, above = Tree(record.messages), None
+    stack = tree.children(None)[::-1]
+    while stack:
+        message = stack.pop()
+        place = [message.id]
+        if message.parent_id != above:
+            place.append(f"branches from {message.parent_id or 'root'}")
+        if message.id == record.chat.active_message_id:
+            place.append("active")
+        yield message, place
+        above = message.id
+        stack += tree.children(message.id)[::-1]
+
+
+def _body(message: Message) -> Iterator[str]:
+    if message.reasoning:
+        yield _quiet(f"[reasoning, {len(message.reasoning):,} characters]")
+    for file in message.attachments:
+        yield _quiet(f"[attached {one_line(file.name)}, {len(file.text):,} characters]")
+    if message.text:
+        yield printable(message.text).rstrip()
+    for call in message.tool_calls:
+        arguments = call.arguments[:200] + "…" * (len(call.arguments) > 200)
+        yield _quiet(f"[calls {one_line(f'{call.name} {arguments}')}]")
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@click.argument("words", nargs=-1, required=True)
+@click.option(
+    "--limit",
+    type=click.IntRange(1, 1_000_000),
+    default=50,
+    metavar="N",
+    help="Most messages to list.",
+)
+@json_option
+def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """Find the messages, on any branch, that hold all the words."""
+    with _open_store() as store:
+        hits = store.search(" ".join(words), limit + 1)
+    if as_json:
+        print_json([asdict(hit) for hit in hits[:limit]])
+        return
+    chats: dict[str, list[SearchHit]] = {}
+    for hit in hits[:limit]:
+        chats.setdefault(hit.chat_id, []).append(hit)
+    for chat_id, found in chats.items():
+        click.echo(f"{chat_id}  {click.style(_title(found[0].title), bold=True)}")
+        for hit in found:
+            about = _quiet(f"{hit.message_id} {_SPEAKERS.get(hit.role, hit.role):<4}")
+            click.echo(f"  {about} {_marked(hit)}")
+    if not hits:
+        note("No message holds all of these words.")
+    elif hits[limit:]:
+        note(f"These are the latest {limit:,}. Add words, or raise --limit.")
+
+
+def _marked(hit: SearchHit) -> str:
+    """The snippet with its matches in bold, cut to fit a terminal's line."""
+    room = max(40, shutil.get_terminal_size().columns - 21) if sys.stdout.isatty() else None
+    snippet, pieces, position = hit.snippet[:room], [], 0
+    for start, end in hit.matches:
+        pieces.append(printable(snippet[position:start]))
+        pieces.append(click.style(printable(snippet[start:end]), bold=True, underline=True))
+        position = end
+    return "".join(pieces) + printable(snippet[position:])
+
+
+@click.command()
+@click.argument("chat")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first. Scripts are never asked.")
+def delete(chat: str, yes: bool) -> None:
+    """Delete a chat for good, with its checkpoints and its copies in the backups."""
+    from kvchat.sessions.workspace import Workspace
+
+    with Workspace() as workspace:
+        chosen = workspace.store.chat(workspace.store.find(chat))
+        name = f"“{_title(chosen.title)}” ({chosen.id})"
+        asking = not yes and sys.stdin.isatty() and sys.stderr.isatty()
+        if asking and not click.confirm(f"Delete {name}?", err=True):
+            note("Nothing was deleted.")
+            return
+        workspace.delete_chat(chosen.id)
+        note(f"Deleted {name}.")
+        workspace.store.scrub()
+
+
+@click.command()
+def recover() -> None:
+    """Restore a damaged chat database from its last backup. Close other kvchats first."""
+    from kvchat.sessions.store import recovery
+
+    done = recovery.recover(Home.locate())
+    if done is None:
+        note("The chat database is sound. Nothing was changed.")
+        return
+    if done.backup_time is None:
+        note("There was no sound backup to restore.")
+    else:
+        note(f"Restored the backup of {local_time(done.backup_time)}.")
+    note(f"Messages rescued from the damaged file: {done.salvaged:,}. Chats now: {done.chats:,}.")
+    if done.damaged is not None:
+        note(f"The damaged file is kept as {done.damaged}.")
+        note("Deleting a chat does not reach that file, so remove it when you no longer need it.")

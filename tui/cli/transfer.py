@@ -1,0 +1,133 @@
+"""`kvchat import` and `kvchat export`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import BinaryIO
+
+import click
+
+from kvchat.backend.units import format_bytes
+from kvchat.sessions.export.writer import FORMATS, format_for
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.cli.options import chat_options, json_option
+from kvchat.tui.cli.output import Progress, note, print_json, say
+from kvchat.tui.printable import one_line
+
+_BUNDLE_SUFFIX = ".kvchat"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+@click.command("import")
+@click.argument("files", nargs=-1, metavar="FILE...", type=click.Path(readable=False))
+@click.option("--model", metavar="MODEL", help="For a bundle: the model that it was made with.")
+@json_option
+def import_chats(files: tuple[str, ...], model: str | None, as_json: bool) -> None:
+    """Bring in chats from other tools, or from kvchat's exports and bundles.
+
+    FILE is a file, a folder, a zip, or - for standard input. The format is told from the content.
+    Importing a chat again adds only what is new.
+    """
+    if not files and (sys.stdin is None or sys.stdin.isatty()):
+        raise click.UsageError("Name a file, a folder or a zip, or pipe one in.")
+    from kvchat.sessions.workspace import Workspace
+
+    sources: list[Path | BinaryIO] = [
+        sys.stdin.buffer if name == "-" else Path(name) for name in dict.fromkeys(files or ["-"])
+    ]
+    if model and (path := Path(model).expanduser()).exists():
+        model = str(path.absolute())
+    with Workspace() as workspace, Progress() as progress:
+        result = workspace.import_files(sources, progress, model)
+    if as_json:
+        print_json(asdict(result))
+        return
+    for warning in result.warnings:
+        note(one_line(warning))
+    skipped = f", skipped {result.skipped:,}" if result.skipped else ""
+    say(f"Imported {_count(result.imported, 'chat')}{skipped}.")
+    if len(result.chat_ids) == 1:
+        note(f"Open it with `kvchat -r {result.chat_ids[0]}`.")
+    elif result.chat_ids:
+        note("Choose one with `kvchat -r`.")
+
+
+@click.command()
+@click.argument("chat", required=False)
+@click.option(
+    "--format",
+    "format_name",
+    type=click.Choice(list(FORMATS)),
+    help="Default: what the file's name suggests, or else markdown; json with --all.",
+)
+@click.option("-o", "--output", metavar="FILE", help="Where to write. Default: standard output.")
+@click.option("--all", "every_chat", is_flag=True, help="Every chat. As json, a full backup.")
+@click.option(
+    "--with-cache",
+    is_flag=True,
+    help="Bundle the chat with its checkpoints. The options below choose the engine for that.",
+)
+@chat_options
+def export(
+    chat: str | None,
+    format_name: str | None,
+    output: str | None,
+    every_chat: bool,
+    with_cache: bool,
+    settings: ChatSettings,
+) -> None:
+    """Write a chat as markdown or openai (its active path), or html or json (every branch)."""
+    out = None if output in (None, "-") else Path(output or "").expanduser()
+    if (chat is None) != every_chat:
+        raise click.UsageError("Name one chat, or give --all.")
+    if out is not None and out.is_dir():
+        raise click.UsageError(f"{out} is a folder. Give -o the name of a file.")
+    if with_cache:
+        if chat is None or out is None or format_name:
+            raise click.UsageError("--with-cache takes one chat and -o FILE, and no --format.")
+        _write_bundle(chat, out, settings)
+    elif settings.chosen() or (out and out.suffix == _BUNDLE_SUFFIX and not format_name):
+        raise click.UsageError("Add --with-cache to make a bundle.")
+    else:
+        suggested = format_for(out) if out else None
+        _write(chat, format_name or suggested or ("json" if every_chat else "markdown"), out)
+
+
+def _write(chat: str | None, format_name: str, out: Path | None) -> None:
+    from kvchat.sessions.workspace import Workspace
+
+    with Workspace() as workspace, _safe_stdout():
+        store = workspace.store
+        chat_ids = [c.id for c in store.list_chats()] if chat is None else [store.find(chat)]
+        workspace.export_file(chat_ids, format_name, out)
+    if out is not None:
+        note(one_line(f"Wrote {_count(len(chat_ids), 'chat')} to {out} as {format_name}."))
+
+
+def _write_bundle(chat: str, out: Path, settings: ChatSettings) -> None:
+    from kvchat.sessions.workspace import Workspace
+
+    with Workspace() as workspace, Progress() as progress:
+        checkpoints = workspace.export_bundle(workspace.store.find(chat), out, progress, settings)
+    size = format_bytes(out.stat().st_size)
+    note(one_line(f"Wrote the chat and {_count(checkpoints, 'checkpoint')} to {out} ({size})."))
+
+
+@contextmanager
+def _safe_stdout() -> Iterator[None]:
+    """A pipe gets the text as it is, in UTF-8. A terminal gets no control characters."""
+    if sys.stdout.isatty():
+        with redirect_stdout(io.StringIO()) as held:
+            yield
+        if text := held.getvalue():
+            say(text.removesuffix("\n"))
+        return
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
+    yield
