@@ -26,7 +26,7 @@ TREE = [
     bind("enter", "choose", "tree.choose", "Edit your message, or go on from any other", "go"),
     bind("left", "fold", "tree.fold", "Fold the branch; on the trunk, all side branches", "fold"),
     bind("right", "unfold", "tree.unfold", "Unfold the branch, or all inside it", "fold"),
-    bind("tab", "jump(1)", "tree.next_fork", "Jump to the next branch", "next branch"),
+    bind("tab", "jump(1)", "tree.next_fork", "Jump to the next branch", "jump"),
     bind("shift+tab", "jump(-1)", "tree.previous_fork", "Jump to the previous branch"),
     bind("ctrl+s", "compare", "tree.compare", "Show sibling branches side by side", "side by side"),
     bind("ctrl+f", "filter", "tree.filter", "Show all, your or labelled messages", "filter"),
@@ -48,6 +48,7 @@ CHATS = [
     bind("ctrl+z", "undo", "chats.undo", "Bring back the deleted chat", "undo"),
 ]
 MODELS = [bind("tab", "complete", "models.complete", "Complete a typed path")]
+STATS = [bind("tab", "next_miss", "stats.next_miss", "Jump to a turn that re-read", "next re-read")]
 CACHE = [bind("ctrl+d", "clear", "cache.clear", "Delete every checkpoint", "clear the cache")]
 TEXT = [
     bind("enter", "save", "text.save", "Save the text", "save"),
@@ -63,6 +64,7 @@ def screen_bindings() -> list[tuple[str, Binding]]:
         "Side by side": COMPARE,
         "/resume": CHATS,
         "/model": MODELS,
+        "/stats": STATS,
         "/cache": CACHE,
         "Text boxes": TEXT,
     }

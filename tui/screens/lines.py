@@ -156,9 +156,9 @@ class Pager(LineView):
         self._source = source
         self._rewrap(line)
 
-    @property
-    def overflows(self) -> bool:
-        return len(self._lines) > self.size.height > 0
+    def redraw(self) -> None:
+        """Ask the source again, and stay at the same line."""
+        self._rewrap(self.scroll_offset.y)
 
     def move(self, move: Move) -> None:
         top = self.scroll_offset.y
@@ -167,7 +167,7 @@ class Pager(LineView):
 
     def on_resize(self) -> None:
         if self.line_width != self._wrapped_at:
-            self._rewrap(self.scroll_offset.y)
+            self.redraw()
 
     def watch_scroll_y(self, old_value: float, new_value: float) -> None:
         super().watch_scroll_y(old_value, new_value)

@@ -21,6 +21,8 @@ from kvchat.tui.screens.lines import LineView, Move
 Result = TypeVar("Result")
 Outcome = TypeVar("Outcome")
 
+_COVERED_SECONDS = 0.02
+
 
 class Heading(Widget):
     """One line: a title on the left, and facts on the right that the title makes room for."""
@@ -74,6 +76,8 @@ class Overlay(ModalScreen[Result | None]):
     """A screen that returns a result, or None when it is closed. It composes one `KeyStrip`."""
 
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
+    # Most notes go at the next key. One that tells how long work ended must stay.
+    NOTES_STAY = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,7 +95,8 @@ class Overlay(ModalScreen[Result | None]):
             event.stop()
             event.prevent_default()
             return
-        self.say("")
+        if not self.NOTES_STAY:
+            self.say("")
         with self.guarded():
             self.catch_up()
             await run_binding(self, event)
@@ -103,7 +108,14 @@ class Overlay(ModalScreen[Result | None]):
     def finish(self, result: Result | None) -> None:
         if not self._finished:
             self._finished = True
+            self._leave(result)
+
+    def _leave(self, result: Result | None) -> None:
+        # `dismiss` pops whichever screen is on top, and the app may have put one over this.
+        if self.app.screen is self:
             self.dismiss(result)
+        else:
+            self.set_timer(_COVERED_SECONDS, lambda: self._leave(result))
 
     def action_close(self) -> None:
         self.finish(None)
@@ -139,7 +151,7 @@ class Overlay(ModalScreen[Result | None]):
                 yield binding, key_name(usual if usual in keys else keys[0])
 
     def say(self, text: str, style: str = "$accent") -> None:
-        """Show a note until the next key."""
+        """Show a note above the key hints."""
         for strip in self.query(KeyStrip):
             strip.show_note(Content.styled(printable(text).strip(), style))
 

@@ -9,14 +9,6 @@ from textual.content import Content
 from kvchat.tui.printable import one_line, printable
 
 MATCH = "bold underline $warning"
-ROLE_NAMES = {
-    "user": "you",
-    "assistant": "ai",
-    "system": "sys",
-    "tool": "tool",
-    "summary": "sum",
-}
-ROLE_STYLES = {"user": "bold $primary", "assistant": "$accent"}
 
 # Text is wrapped a piece at a time, so that a megabyte without a line break opens at once.
 _PIECE = re.compile(r"[^\n]{0,2000}(?:\n|\Z)|[^\n]{1,2000} |[^\n]{2000}")

@@ -1,0 +1,96 @@
+"""The rows of the chat picker, and the preview of each."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from textual.content import Content
+
+from kvchat.sessions.model import ChatRecord, ChatSummary, SearchHit
+from kvchat.sessions.tree import Tree
+from kvchat.tui.printable import one_line, printable
+from kvchat.tui.screens import message_text
+from kvchat.tui.screens.prose import MATCH, age, beside, counted, marked
+
+_PREVIEW_MESSAGES = 2
+_QUESTION_LINES = 3
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRow:
+    """A chat, or under it one of its messages that matches the search."""
+
+    chat: ChatSummary
+    hit: SearchHit | None = None
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        return self.chat.id, self.hit.message_id if self.hit else None
+
+
+def title_matches(chat: ChatSummary, words: Sequence[str]) -> bool:
+    title = chat.title.casefold()
+    return all(word.strip('"').casefold() in title for word in words)
+
+
+def chat_rows(
+    chats: Sequence[ChatSummary], words: Sequence[str], hits: Sequence[SearchHit]
+) -> list[ChatRow]:
+    """Chats whose title matches come first, then the others with hits. Hits follow their chat."""
+    by_id = {chat.id: chat for chat in chats}
+    found: dict[str, list[SearchHit]] = {
+        chat.id: [] for chat in chats if not words or title_matches(chat, words)
+    }
+    for hit in hits:
+        if hit.chat_id in by_id:
+            found.setdefault(hit.chat_id, []).append(hit)
+    return [
+        ChatRow(by_id[chat_id], hit)
+        for chat_id, own_hits in found.items()
+        for hit in (None, *own_hits)
+    ]
+
+
+def title_of(chat: ChatSummary) -> str:
+    return one_line(chat.title) or "Untitled"
+
+
+def draw_row(row: ChatRow, width: int, words: Sequence[str], current: bool) -> Content:
+    if row.hit:
+        role = message_text.role_tag(row.hit.role)
+        return Content.assemble("    ", role, " ", _snippet(row.hit, width - 9))
+    chat = row.chat
+    facts = f"{counted(chat.message_count, 'message'):>13}  {age(chat.updated_at):>10}"
+    right = Content.assemble(("open " if current else "", "$success"), (facts, "dim"))
+    title = marked(title_of(chat), words, "bold" if words else "")
+    return beside(
+        Content.assemble(("★ " if chat.pinned else "  ", "$warning"), title), right, width
+    )
+
+
+def preview_lines(
+    record: ChatRecord, row: ChatRow, words: Sequence[str], width: int
+) -> Iterator[Content]:
+    """The message that matched, or where the chat left off."""
+    tree = Tree(record.messages)
+    if row.hit and row.hit.message_id in tree:
+        messages = [tree[row.hit.message_id]]
+    else:
+        messages = tree.path(record.chat.active_message_id)[-_PREVIEW_MESSAGES:]
+        words = ()
+    for message in messages:
+        yield message_text.byline(message)
+        lines = message_text.body_lines(message, width, [word.strip('"') for word in words])
+        yield from (
+            lines if message is messages[-1] else [*islice(lines, _QUESTION_LINES), Content()]
+        )
+
+
+def _snippet(hit: SearchHit, width: int) -> Content:
+    # The store has already put it on one line, so this keeps every character in its place.
+    snippet = Content(printable(hit.snippet))
+    for start, end in hit.matches:
+        snippet = snippet.stylize(MATCH, start, end)
+    if hit.matches and snippet[: hit.matches[0][1]].cell_length >= width:
+        return "…" + snippet[max(hit.matches[0][0] - width // 6, 0) :]
+    return snippet

@@ -1,0 +1,204 @@
+"""/resume: pick a chat, or search every message of every chat."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.content import Content
+
+from kvchat.backend.errors import KvchatError
+from kvchat.sessions.model import ChatRecord, ChatSummary, SearchHit
+from kvchat.tui.screens.chat_rows import (
+    ChatRow,
+    chat_rows,
+    draw_row,
+    preview_lines,
+    title_matches,
+    title_of,
+)
+from kvchat.tui.screens.keys import CHATS, CHOOSE, CLOSE, MOVES, PREVIEW
+from kvchat.tui.screens.lines import Pager, RowList
+from kvchat.tui.screens.overlay import Heading, KeyStrip
+from kvchat.tui.screens.prose import counted, wrap
+from kvchat.tui.screens.searching import SearchOverlay
+from kvchat.tui.screens.text import TextScreen
+
+if TYPE_CHECKING:
+    from kvchat.sessions.workspace import Workspace
+
+MOST_HITS = 100
+# A preview loads its whole chat, which must not hold up typing or moving through the list.
+_MOST_PREVIEWED_MESSAGES = 5000
+_PREVIEW_SECONDS = 0.06
+
+
+@dataclass(frozen=True)
+class ChatChoice:
+    chat_id: str
+    message_id: str | None = None
+
+
+class ChatsScreen(SearchOverlay[ChatChoice]):
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES, CHOOSE, *CHATS, *PREVIEW, CLOSE]
+
+    def __init__(self, workspace: "Workspace", current_id: str | None, query: str = "") -> None:
+        super().__init__("type to search every message", query)
+        self._workspace = workspace
+        self._current_id = current_id
+        self._chats: list[ChatSummary] | None = None
+        self._hits: list[SearchHit] = []
+        self._shown: list[ChatRow] = []
+        self._searching = True
+        self._chosen_early = False
+        self._deleted: list[ChatRecord] = []
+        self._previewed: ChatRecord | None = None
+        self._heading = Heading("Chats")
+        self._rows = RowList(self._draw_row)
+        self._preview = Pager(classes="-preview")
+
+    def compose(self) -> ComposeResult:
+        yield self._heading
+        yield self.field
+        with Container(classes="panes"):
+            yield self._rows
+            yield Container(self._preview, classes="preview")
+        yield KeyStrip()
+
+    def on_mount(self) -> None:
+        self.search_changed()
+
+    @property
+    def selected(self) -> ChatRow | None:
+        return self._shown[self._rows.cursor] if self._shown else None
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in ("rename", "pin", "delete"):
+            return bool(self._shown)
+        return action != "undo" or bool(self._deleted)
+
+    def hint_for(self, binding: Binding) -> str:
+        if binding.id == "chats.pin" and self.selected and self.selected.chat.pinned:
+            return "unpin"
+        return "open" if binding.id == CHOOSE.id else super().hint_for(binding)
+
+    def search_changed(self) -> None:
+        self._searching, self._chosen_early = True, False
+        store, text, known = self._workspace.store, self.searched, self._chats
+
+        def search() -> tuple[list[ChatSummary] | None, list[SearchHit]]:
+            chats = store.list_chats() if known is None else None
+            return chats, store.search(text, MOST_HITS) if text else []
+
+        self.in_background("search", search, self._found, self._search_failed)
+
+    def on_row_list_moved(self) -> None:
+        self.update_hints()
+        self.set_timer(_PREVIEW_SECONDS, partial(self._load_preview, self.selected))
+
+    def on_row_list_chosen(self) -> None:
+        self.action_choose()
+
+    def action_choose(self) -> None:
+        if self._searching:
+            self._chosen_early = True
+        elif self.selected:
+            self.finish(ChatChoice(*self.selected.key))
+
+    def action_rename(self) -> None:
+        assert self.selected
+        chat = self.selected.chat
+
+        def save(title: str | None) -> None:
+            if title and title.strip():
+                with self.guarded():
+                    self._workspace.open_chat(chat.id).rename(title.strip())
+                    self._list_again((chat.id, None))
+
+        self.app.push_screen(TextScreen("Rename the chat", chat.title), save)
+
+    def action_pin(self) -> None:
+        assert self.selected
+        row = self.selected
+        self._workspace.open_chat(row.chat.id).set_pinned(not row.chat.pinned)
+        self._list_again(row.key)
+
+    def action_delete(self) -> None:
+        assert self.selected
+        chat = self.selected.chat
+        self._deleted.append(self._workspace.delete_chat(chat.id))
+        self._list_again(None)
+        title = Content(title_of(chat)).truncate(28, ellipsis=True).plain
+        self.say(f"Deleted “{title}”. {self.key_for('chats.undo')} undoes it until you leave here.")
+
+    def action_undo(self) -> None:
+        self._workspace.restore_chat(self._deleted[-1])
+        chat = self._deleted.pop().chat
+        if self.searched:
+            self._hits = self._workspace.store.search(self.searched, MOST_HITS)
+        self._list_again((chat.id, None))
+
+    def _found(self, found: tuple[list[ChatSummary] | None, list[SearchHit]]) -> None:
+        chats, self._hits = found
+        self._chats = self._chats if chats is None else chats
+        self._searching = False
+        self._shown = chat_rows(self._chats or [], self.words, self._hits)
+        self._show(next((at for at, row in enumerate(self._shown) if self._is_wanted(row)), 0))
+        if self._chosen_early:
+            self.action_choose()
+
+    def _search_failed(self, error: KvchatError) -> None:
+        self._searching = False
+        self.report(error)
+
+    def _is_wanted(self, row: ChatRow) -> bool:
+        """Whether the cursor should open here: on a match, or on a chat that is not open yet."""
+        if self.searched:
+            return row.hit is not None or title_matches(row.chat, self.words)
+        return row.chat.id != self._current_id
+
+    def _list_again(self, key: tuple[str, str | None] | None) -> None:
+        self._chats = self._workspace.store.list_chats()
+        self._shown = chat_rows(self._chats, self.words, self._hits)
+        places = (at for at, row in enumerate(self._shown) if row.key == key)
+        self._show(next(places, self._rows.cursor))
+
+    def _show(self, cursor: int) -> None:
+        empty = "Nothing matches." if self._chats else "No chats yet. /import brings in old ones."
+        self._rows.show(len(self._shown), cursor, empty=empty)
+        summary = counted(sum(row.hit is None for row in self._shown), "chat")
+        if len(self._hits) >= MOST_HITS:
+            summary = f"the latest {MOST_HITS} matching messages; more words narrow it"
+        elif self.searched:
+            found = counted(sum(row.hit is not None for row in self._shown), "message")
+            summary = f"{found} · {summary}"
+        self._heading.show(right=Content.styled(summary, "dim"))
+
+    def _draw_row(self, index: int, width: int) -> Content:
+        row = self._shown[index]
+        return draw_row(row, width, self.words, row.chat.id == self._current_id)
+
+    def _load_preview(self, row: ChatRow | None) -> None:
+        if row != self.selected:
+            return
+        if row is None or row.chat.message_count > _MOST_PREVIEWED_MESSAGES:
+            text = row.hit.snippet if row and row.hit else "Too long to preview." if row else ""
+            self._preview.show(lambda width: wrap(text, width, words=self.words))
+        elif self._previewed and self._previewed.chat.id == row.chat.id:
+            self._show_preview(row, self._previewed)
+        else:
+            load = partial(self._workspace.store.load, row.chat.id)
+            self.in_background(
+                "preview", load, partial(self._show_preview, row), partial(self._no_preview, row)
+            )
+
+    def _show_preview(self, row: ChatRow, record: ChatRecord) -> None:
+        if row == self.selected:
+            self._previewed = record
+            self._preview.show(partial(preview_lines, record, row, self.words))
+
+    def _no_preview(self, row: ChatRow, error: KvchatError) -> None:
+        if row == self.selected:
+            self._preview.show(lambda width: wrap(str(error), width, "$error"))

@@ -1,0 +1,129 @@
+"""Two sibling branches side by side, message against message."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.content import Content
+
+from kvchat.sessions.model import Message
+from kvchat.sessions.tree import Tree
+from kvchat.tui.screens import message_text
+from kvchat.tui.screens.keys import CLOSE, COMPARE, MOVES
+from kvchat.tui.screens.lines import Pager
+from kvchat.tui.screens.overlay import Heading, KeyStrip, Overlay
+from kvchat.tui.screens.prose import counted
+
+_DIVIDER = Content.styled(" │ ", "dim")
+
+
+def nearest_fork(tree: Tree, message_id: str) -> Message | None:
+    """The closest message with siblings at or above this one, or else right below it."""
+    for message in reversed(tree.path(message_id)):
+        if len(tree.siblings(message.id)) > 1:
+            return message
+    children = tree.children(message_id)
+    return children[0] if len(children) > 1 else None
+
+
+def branch_from(tree: Tree, head_id: str, active_id: str | None) -> list[Message]:
+    """A message and what follows it: down the active path if it is on that, or else the newest."""
+    path = tree.path(active_id)
+    if all(message.id != head_id for message in path):
+        path = tree.path(tree.leaf_under(head_id).id)
+    return path[[message.id for message in path].index(head_id) :]
+
+
+class CompareScreen(Overlay[str]):
+    """Returns the id of the last message of the branch chosen."""
+
+    AUTO_FOCUS = ""
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES, *COMPARE, CLOSE]
+
+    def __init__(self, tree: Tree, head_id: str, active_id: str | None) -> None:
+        super().__init__()
+        self._messages = tree
+        self._active_id = active_id
+        self._heads = [message.id for message in tree.siblings(head_id)]
+        on_path = {message.id for message in tree.path(active_id)}
+        others = [head for head in self._heads if head != head_id]
+        other = next((head for head in others if head in on_path), others[-1])
+        self._pair = sorted([head_id, other], key=self._heads.index)
+        self._side = self._pair.index(head_id)
+        self._branches: list[list[Message]] = []
+        self._titles = Pager(classes="titles")
+        self._pager = Pager()
+
+    def compose(self) -> ComposeResult:
+        heading = Heading("Side by side")
+        if parent_id := self._messages[self._pair[0]].parent_id:
+            after = message_text.gist(self._messages[parent_id], 200)
+            heading.show(Content.assemble(("Side by side", "bold"), ("  after: ", "dim"), after))
+        yield heading
+        yield self._titles
+        yield self._pager
+        yield KeyStrip()
+
+    def on_mount(self) -> None:
+        self._show()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        return action != "cycle" or len(self._heads) > 2
+
+    def hint_for(self, binding: Binding) -> str:
+        return "scroll" if binding.tooltip == "move" else binding.tooltip
+
+    def action_side(self, side: int) -> None:
+        self._side = side
+        self._titles.redraw()
+
+    def action_cycle(self) -> None:
+        free = [head for head in self._heads if head != self._pair[1 - self._side]]
+        self._pair[self._side] = free[(free.index(self._pair[self._side]) + 1) % len(free)]
+        self._show()
+
+    def action_choose(self) -> None:
+        self.finish(self._branches[self._side][-1].id)
+
+    def _show(self) -> None:
+        self._branches = [branch_from(self._messages, head, self._active_id) for head in self._pair]
+        self._titles.show(self._title_lines)
+        self._pager.show(self._lines)
+
+    def _title_lines(self, width: int) -> Iterator[Content]:
+        column = _column(width)
+        titles, rules = [], []
+        for side, branch in enumerate(self._branches):
+            name = f"Branch {self._heads.index(branch[0].id) + 1} of {len(self._heads)}"
+            details = counted(len(branch), "message")
+            details += " · active" if branch[-1].id == self._active_id else ""
+            chosen = side == self._side
+            style = "bold $primary" if chosen else "dim"
+            titles.append(Content.assemble((name, style), (f" · {details}", "dim")))
+            rules.append(Content.styled(("━" if chosen else "─") * column, style))
+        yield _side_by_side(titles[0], titles[1], column)
+        yield _side_by_side(rules[0], rules[1], column)
+
+    def _lines(self, width: int) -> Iterator[Content]:
+        column = _column(width)
+        for messages in zip_longest(*self._branches):
+            left, right = (_message_lines(message, column) for message in messages)
+            for one, other in zip_longest(left, right, fillvalue=Content()):
+                yield _side_by_side(one, other, column)
+
+
+def _column(width: int) -> int:
+    return max((width - _DIVIDER.cell_length) // 2, 2)
+
+
+def _side_by_side(left: Content, right: Content, column: int) -> Content:
+    return left.truncate(column, ellipsis=True, pad=True) + _DIVIDER + right
+
+
+def _message_lines(message: Message | None, width: int) -> Iterator[Content]:
+    if message is not None:
+        yield message_text.byline(message)
+        yield from message_text.body_lines(message, width)
+        yield Content()

@@ -1,0 +1,177 @@
+"""The first run and /model: choose a model, and set up the GPU."""
+
+import os
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.content import Content
+
+from kvchat.backend.errors import KvchatError
+from kvchat.backend.models.catalogue import default_entry
+from kvchat.backend.units import format_bytes
+from kvchat.tui.printable import one_line
+from kvchat.tui.screens import model_rows
+from kvchat.tui.screens.choice import ChoiceScreen
+from kvchat.tui.screens.fields import LineField
+from kvchat.tui.screens.install import InstallScreen
+from kvchat.tui.screens.keys import CHOOSE, CLOSE, MODELS, MOVES
+from kvchat.tui.screens.lines import Pager, RowList
+from kvchat.tui.screens.model_rows import ModelRow, Survey
+from kvchat.tui.screens.overlay import Heading, KeyStrip, paragraph
+from kvchat.tui.screens.prose import marked, wrap
+from kvchat.tui.screens.searching import SearchOverlay
+
+if TYPE_CHECKING:
+    from kvchat.sessions.workspace import Workspace
+
+# The result that leaves the choice to kvchat: the default model, or the starter if that cannot
+# be downloaded. It is not a choice to remember.
+AUTOMATIC = ""
+
+_WELCOME = (
+    "A model is the file that does the answering. It runs on this computer, so your chats stay "
+    "here. Larger ones know more and are slower. Not sure? Press Enter; /model changes it later."
+)
+_TAG_STYLES = {"in use": "bold $primary", "recommended": "bold $success", "too large": "$warning"}
+_MOST_COMPLETIONS = 12
+
+
+class ModelsScreen(SearchOverlay[str]):
+    """Returns a name for `resolve_model`, or on the first run perhaps `AUTOMATIC`."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES, CHOOSE, *MODELS, CLOSE]
+
+    def __init__(self, workspace: "Workspace", first_run: bool, current: str | None) -> None:
+        super().__init__("type to search, or give a path or a Hugging Face name", kind=LineField)
+        self._workspace = workspace
+        self._first_run = first_run
+        self._current = current
+        self._survey: Survey | None = None
+        self._shown: list[ModelRow] = []
+        self._chosen_early = False
+        self._title_width = 0
+        self._heading = Heading("Welcome to kvchat" if first_run else "Choose a model")
+        self._rows = RowList(self._draw_row)
+        self._details = Pager(classes="-preview")
+
+    def compose(self) -> ComposeResult:
+        yield self._heading
+        if self._first_run:
+            yield paragraph(_WELCOME, classes="welcome")
+        yield self.field
+        yield self._rows
+        yield Container(self._details, classes="details")
+        yield KeyStrip()
+
+    def on_mount(self) -> None:
+        self._rows.show(0, empty="Looking for models on this computer…")
+        self._look_around()
+
+    def hint_for(self, binding: Binding) -> str:
+        if binding.id == CLOSE.id and self._first_run and not self.searched:
+            return "skip"
+        return super().hint_for(binding)
+
+    def search_changed(self) -> None:
+        if self._survey is None:
+            return
+        self._shown = model_rows.filtered(self._survey.rows, self.searched)
+        models = [row for row in self._shown if row.bytes is not None]
+        self._title_width = max((Content(row.title).cell_length for row in models), default=0)
+        names = [row.name for row in self._shown]
+        suggested = not self.searched and self._survey.suggested in names
+        self._rows.show(
+            len(self._shown),
+            names.index(self._survey.suggested) if suggested else 0,
+            captions=(at for at, row in enumerate(self._shown) if row.kind == "caption"),
+        )
+
+    def on_row_list_moved(self) -> None:
+        text = self._shown[self._rows.cursor].details if self._shown else ""
+        self._details.show(partial(wrap, text))
+
+    def on_row_list_chosen(self) -> None:
+        self.action_choose()
+
+    def action_choose(self) -> None:
+        if not self._shown:
+            self._chosen_early = self._survey is None
+            return
+        row = self._shown[self._rows.cursor]
+        if row.kind == "gpu":
+            self.app.push_screen(InstallScreen(self._workspace), lambda _: self._look_around())
+        elif row.kind == "download":
+            automatic = self._first_run and row.name == default_entry().name
+            self._settle_on(AUTOMATIC if automatic else row.name)
+        else:
+            check = partial(model_rows.checked_name, self._workspace.home, row.name)
+            self.in_background("check", check, self._settle_on)
+
+    def action_complete(self) -> None:
+        found = model_rows.completions(self.searched) if self.searched else []
+        if not found:
+            return
+        self.field.value = one_line(os.path.commonprefix(found))  # noqa: RUF071
+        self.field.action_end()
+        self.catch_up()
+        if len(found) > 1:
+            names = [path.rstrip(os.sep).rpartition(os.sep)[2] for path in found]
+            more = " …" if len(names) > _MOST_COMPLETIONS else ""
+            self.say("  ".join(names[:_MOST_COMPLETIONS]) + more, "dim")
+
+    def _look_around(self) -> None:
+        home, folders = self._workspace.home, self._workspace.config.models.folders
+        survey = partial(model_rows.survey, home, folders, self._current)
+        self.in_background("survey", survey, self._surveyed, self._survey_failed)
+
+    def _surveyed(self, survey: Survey) -> None:
+        self._survey = survey
+        self._heading.show(right=Content.styled(one_line(survey.hardware), "dim"))
+        self.search_changed()
+        if self._chosen_early:
+            self._chosen_early = False
+            self.action_choose()
+
+    def _survey_failed(self, error: KvchatError) -> None:
+        """A typed path or name still works."""
+        self._surveyed(Survey([], "", "", None))
+        self.report(error)
+
+    def _settle_on(self, name: str) -> None:
+        gpu = self._survey.gpu_to_set_up if self._survey and self._first_run else None
+        if gpu is None:
+            self.finish(name)
+            return
+
+        def answered(answer: str | None) -> None:
+            if answer == "install":
+                self.app.push_screen(InstallScreen(self._workspace), installed)
+            elif answer == "later":
+                self.finish(name)
+
+        def installed(done: bool | None) -> None:
+            if done:
+                self.finish(name)
+
+        options = [("install", "Yes, set it up"), ("later", "Not now (/model offers it again)")]
+        question = ChoiceScreen("Use your GPU?", model_rows.gpu_offer(gpu), options)
+        self.app.push_screen(question, answered)
+
+    def _draw_row(self, index: int, width: int) -> Content:
+        row = self._shown[index]
+        title = one_line(row.title)
+        if row.kind == "caption":
+            return Content.styled(title, "bold")
+        if row.bytes is None:
+            return Content(f"  {title}")
+        column = min(self._title_width, max(width - 36, width // 2))
+        return Content.assemble(
+            "  ",
+            marked(title, self.words).truncate(column, ellipsis=True, pad=True),
+            f"{format_bytes(row.bytes):>9}  ",
+            (row.tag.ljust(13), _TAG_STYLES.get(row.tag, "")),
+            (one_line(row.remark), "dim"),
+        )

@@ -1,0 +1,259 @@
+"""/tree: every branch of a chat, and what going on from each message would cost."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import Container
+from textual.content import Content
+
+from kvchat.backend.errors import KvchatError
+from kvchat.sessions.model import BranchCost, Message
+from kvchat.tui.printable import one_line
+from kvchat.tui.screens import message_text
+from kvchat.tui.screens.compare import CompareScreen, nearest_fork
+from kvchat.tui.screens.keys import CLOSE, MOVES, PREVIEW, TREE
+from kvchat.tui.screens.lines import Pager, RowList
+from kvchat.tui.screens.overlay import Heading, KeyStrip
+from kvchat.tui.screens.prose import beside, counted
+from kvchat.tui.screens.searching import SearchOverlay
+from kvchat.tui.screens.text import TextScreen
+from kvchat.tui.screens.tree_layout import MOST_LEVELS
+from kvchat.tui.screens.tree_view import FILTERS, TreeView
+
+if TYPE_CHECKING:
+    from kvchat.sessions.conversation import Conversation
+
+_ROW_ACTIONS = ("choose", "fold", "unfold", "jump", "compare", "label", "fork", "delete")
+_FORK_ACTIONS = ("fold", "unfold", "jump", "compare")
+_WATCH_SECONDS = 0.5
+# Warming changes the costs while the screen is open, but asking must take little from it.
+_COST_SECONDS = 3.0
+_COST_REST_FACTOR = 20
+
+
+@dataclass(frozen=True)
+class TreeChoice:
+    action: Literal["edit", "continue", "fork"]
+    message_id: str
+
+
+class TreeScreen(SearchOverlay[TreeChoice]):
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES, *TREE, *PREVIEW, CLOSE]
+
+    def __init__(self, conversation: "Conversation") -> None:
+        super().__init__("type to search")
+        self._conversation = conversation
+        self._loaded = self._tree_state()
+        active_id = conversation.chat.active_message_id
+        self._view = TreeView(conversation.tree, active_id)
+        # Where the user last put the cursor, which a search without matches must not lose.
+        self._place_id = active_id
+        self._costs: dict[str, BranchCost] = {}
+        self._cost_width = 0
+        self._costs_due = 0.0
+        self._deleted: list[list[Message]] = []
+        self._heading = Heading()
+        self._rows = RowList(self._draw_row)
+        self._preview = Pager(classes="-preview")
+
+    def compose(self) -> ComposeResult:
+        yield self._heading
+        yield self.field
+        with Container(classes="panes"):
+            yield self._rows
+            yield Container(self._preview, classes="preview")
+        yield KeyStrip()
+
+    def on_mount(self) -> None:
+        self._show()
+        self.call_after_refresh(self._watch_conversation)
+        self.set_interval(_WATCH_SECONDS, self._watch_conversation)
+
+    @property
+    def selected(self) -> Message:
+        return self._view.message(self._rows.cursor)
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action in _FORK_ACTIONS and not self._view.outline.forks:
+            return False
+        if action in _ROW_ACTIONS:
+            return bool(self._view.layout)
+        return action != "undo" or bool(self._deleted)
+
+    def hint_for(self, binding: Binding) -> str:
+        if binding.id == "tree.choose":
+            return "edit" if self.selected.role == "user" else "go on"
+        return super().hint_for(binding)
+
+    def search_changed(self) -> None:
+        was_on = self.selected.id if self._view.layout else self._place_id
+        self._view.search(self.words)
+        if not self.searched and was_on:
+            self._view.reveal(was_on)
+        self._show(was_on)
+
+    def on_row_list_moved(self) -> None:
+        message = self.selected if self._view.layout else None
+        self._preview.show(partial(self._preview_lines, message))
+        self.update_hints()
+
+    def on_row_list_chosen(self) -> None:
+        self.action_choose()
+
+    def action_choose(self) -> None:
+        message = self.selected
+        self.finish(TreeChoice("edit" if message.role == "user" else "continue", message.id))
+
+    def action_fork(self) -> None:
+        self.finish(TreeChoice("fork", self.selected.id))
+
+    def action_fold(self) -> None:
+        if not self.searched:
+            self._show(self._view.fold(self._rows.cursor).id)
+
+    def action_unfold(self) -> None:
+        message = self.selected
+        self._view.unfold(self._rows.cursor)
+        self._show(message.id)
+
+    def action_jump(self, direction: int) -> None:
+        self._rows.select(self._view.layout.next_branch(self._rows.cursor, direction))
+
+    def action_filter(self) -> None:
+        was_on = self.selected.id if self._view.layout else self._place_id
+        self._view.next_filter()
+        self._show(was_on)
+
+    def action_compare(self) -> None:
+        tree = self._conversation.tree
+        head = nearest_fork(tree, self.selected.id)
+        if head is None:
+            self.say("No fork leads to this message. Select one in a branch.")
+            return
+
+        def chosen(leaf_id: str | None) -> None:
+            if leaf_id is not None:
+                self.finish(TreeChoice("continue", leaf_id))
+
+        active_id = self._conversation.chat.active_message_id
+        self.app.push_screen(CompareScreen(tree, head.id, active_id), chosen)
+
+    def action_label(self) -> None:
+        message = self.selected
+
+        def save(label: str | None) -> None:
+            if label is not None:
+                with self.guarded():
+                    self._conversation.set_label(message.id, label.strip() or None)
+                    self._reload(message.id)
+
+        self.app.push_screen(TextScreen("Label (empty for none)", message.label or ""), save)
+
+    def action_delete(self) -> None:
+        message = self.selected
+        self._deleted.append(self._conversation.delete_branch(message.id))
+        self._reload(message.parent_id)
+        count = counted(len(self._deleted[-1]), "message")
+        self.say(f"Deleted {count}. {self.key_for('tree.undo')} undoes it until you leave here.")
+
+    def action_undo(self) -> None:
+        self._conversation.restore_branch(self._deleted[-1])
+        restored = self._deleted.pop()
+        self._reload(restored[0].id)
+        self.say(f"Brought back {counted(len(restored), 'message')}.")
+
+    def _tree_state(self) -> tuple[int, Message | None, bool]:
+        conversation = self._conversation
+        return len(conversation.tree), conversation.leaf, conversation.busy
+
+    def _watch_conversation(self) -> None:
+        """A reply may still be streaming, and the chat warming, behind this screen."""
+        if self._tree_state() != self._loaded:
+            self._reload(self.selected.id if self._view.layout else self._place_id)
+        if (started := time.monotonic()) >= self._costs_due:
+            self._costs_due = float("inf")
+            done = partial(self._show_costs, started)
+            self.in_background("costs", self._conversation.branch_costs, done, self._costs_failed)
+
+    def _show_costs(self, started: float, costs: dict[str, BranchCost]) -> None:
+        now = time.monotonic()
+        self._costs_due = now + max(_COST_SECONDS, (now - started) * _COST_REST_FACTOR)
+        if costs != self._costs:
+            self._costs = costs
+            dearest = max(costs.values(), key=lambda cost: cost.tokens, default=None)
+            self._cost_width = message_text.short_cost(dearest).cell_length + 1 if dearest else 0
+            self._rows.refresh()
+            self._preview.redraw()
+
+    def _costs_failed(self, error: KvchatError) -> None:
+        self.say(f"The cost of branching is unknown. {error}", "$error")
+
+    def _reload(self, message_id: str | None) -> None:
+        self._loaded = self._tree_state()
+        self._view.load(self._conversation.tree, self._conversation.chat.active_message_id)
+        self._show(message_id)
+
+    def _show(self, message_id: str | None = None) -> None:
+        self._place_id = message_id or self._place_id
+        view = self._view
+        self._rows.show(len(view.layout), view.row_near(self._place_id), empty=self._why_empty())
+        title = one_line(self._conversation.chat.title)
+        self._heading.show(Content.assemble(("Tree", "bold"), "  ", title), self._summary())
+
+    def _why_empty(self) -> str:
+        if not self._view.outline.messages:
+            return "This chat has no messages yet."
+        if self._view.filter == "labelled" and not self.searched:
+            return "No message has a label yet."
+        return "No message matches."
+
+    def _summary(self) -> Content:
+        view = self._view
+        count = counted(len(view.outline.messages), "message")
+        if self.searched or view.filter != "all":
+            count = f"{len(view.layout):,} of {count}"
+        tabs = [
+            Content.styled(name, "bold underline" if name == view.filter else "dim")
+            for name in FILTERS
+        ]
+        return Content.assemble((count, "dim"), "   ", Content(" ").join(tabs))
+
+    def _draw_row(self, row: int, width: int) -> Content:
+        layout, message = self._view.layout, self._view.message(row)
+        levels = max(3, min(width // 16, MOST_LEVELS))
+        active = layout.places[row] < self._view.outline.active_count
+        start = Content.assemble(
+            (layout.guides(row, levels), "dim"),
+            ("• " if active else "  ", "$accent"),
+            message_text.role_tag(message.role),
+            " ",
+        )
+        end = message_text.badges(message)
+        if hidden := layout.branches[row].hidden:
+            end += Content.styled(f" ▸ +{hidden:,}", "bold $primary")
+        cost = Content()
+        if known := self._costs.get(message.id):
+            cost = message_text.short_cost(known)
+        cost = cost.pad_right(max(self._cost_width - cost.cell_length, 0))
+        room = max(width - start.cell_length - end.cell_length - cost.cell_length - 2, 1)
+        text = message_text.gist(message, room, self.words).truncate(room, ellipsis=True)
+        return beside(start + text + end, cost, width)
+
+    def _preview_lines(self, message: Message | None, width: int) -> Iterator[Content]:
+        if message is None or message.id not in self._conversation.tree:
+            return
+        siblings = [each.id for each in self._conversation.tree.siblings(message.id)]
+        number = f"branch {siblings.index(message.id) + 1} of {len(siblings)}"
+        heading = message_text.byline(message, number if len(siblings) > 1 else "")
+        cost = self._costs.get(message.id)
+        cost_line = message_text.long_cost(cost) if cost else Content()
+        if self.has_class("-wide"):
+            yield from (heading, *(cost_line.wrap(width) if cost else ()), Content())
+        else:
+            yield beside(heading, cost_line, width)
+        yield from message_text.body_lines(message, width, self.words)
