@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
+from weakref import WeakKeyDictionary
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -33,6 +34,8 @@ MOST_HITS = 100
 # A preview loads its whole chat, which must not hold up typing or moving through the list.
 _MOST_PREVIEWED_MESSAGES = 5000
 _PREVIEW_SECONDS = 0.06
+# Kept beyond the screen, so that a deletion can still be undone after it has been closed.
+_DELETED: "WeakKeyDictionary[Workspace, list[ChatRecord]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         self._shown: list[ChatRow] = []
         self._searching = True
         self._chosen_early = False
-        self._deleted: list[ChatRecord] = []
+        self._deleted = _DELETED.setdefault(workspace, [])
         self._previewed: ChatRecord | None = None
         self._heading = Heading("Chats")
         self._rows = RowList(self._draw_row)
@@ -131,7 +134,7 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         self._deleted.append(self._workspace.delete_chat(chat.id))
         self._list_again(None)
         title = Content(title_of(chat)).truncate(28, ellipsis=True).plain
-        self.say(f"Deleted “{title}”. {self.key_for('chats.undo')} undoes it until you leave here.")
+        self.say(f"Deleted “{title}”. {self.key_for('chats.undo')} undoes it, until you quit.")
 
     def action_undo(self) -> None:
         self._workspace.restore_chat(self._deleted[-1])

@@ -32,7 +32,7 @@ TREE = [
     bind("ctrl+f", "filter", "tree.filter", "Show all, your or labelled messages", "filter"),
     bind("ctrl+l", "label", "tree.label", "Label the message", "label"),
     bind("ctrl+n", "fork", "tree.fork", "Fork into a new chat", "new chat"),
-    bind("ctrl+d", "delete", "tree.delete", "Delete the message and all below it", "delete"),
+    bind("ctrl+x", "delete", "tree.delete", "Delete the message and all below it", "delete"),
     bind("ctrl+z", "undo", "tree.undo", "Bring back the deleted branch", "undo"),
 ]
 COMPARE = [
@@ -44,12 +44,12 @@ COMPARE = [
 CHATS = [
     bind("ctrl+r", "rename", "chats.rename", "Rename the chat", "rename"),
     bind("ctrl+t", "pin", "chats.pin", "Pin the chat to the top, or unpin it", "pin"),
-    bind("ctrl+d", "delete", "chats.delete", "Delete the chat", "delete"),
+    bind("ctrl+x", "delete", "chats.delete", "Delete the chat", "delete"),
     bind("ctrl+z", "undo", "chats.undo", "Bring back the deleted chat", "undo"),
 ]
 MODELS = [bind("tab", "complete", "models.complete", "Complete a typed path")]
 STATS = [bind("tab", "next_miss", "stats.next_miss", "Jump to a turn that re-read", "next re-read")]
-CACHE = [bind("ctrl+d", "clear", "cache.clear", "Delete every checkpoint", "clear the cache")]
+CACHE = [bind("ctrl+x", "clear", "cache.clear", "Delete every checkpoint", "clear the cache")]
 TEXT = [
     bind("enter", "save", "text.save", "Save the text", "save"),
     bind("ctrl+j,shift+enter", "newline", "text.newline", "Break the line", "new line"),

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import ClassVar, Literal
 
 from textual import events
+from textual.cache import LRUCache
 from textual.content import Content
 from textual.geometry import Size
 from textual.message import Message
@@ -18,6 +19,7 @@ LineSource = Callable[[int], Iterable[Content]]
 
 _MARKER = "› "
 _MARGIN_ROWS = 2
+_CACHED_ROWS = 500
 _LINES_AHEAD = 150
 _LONGEST_JUMP = 5000
 
@@ -41,13 +43,14 @@ class LineView(ScrollView, can_focus=False):
 
     def to_strip(self, line: Content, style: Style) -> Strip:
         width = self.line_width
+        if not line:
+            return Strip.blank(width, style.rich_style)
         line = line.truncate(width, ellipsis=True, pad=True)
-        strips = Visual.to_strips(self, line, width, 1, style, apply_selection=False, pad=True)
-        return strips[0] if strips else Strip.blank(width, style.rich_style)
+        return Visual.to_strips(self, line, width, 1, style, apply_selection=False, pad=True)[0]
 
 
 class RowList(LineView):
-    """Rows under a cursor. `draw(index, width)` gives a row's lines, `row_height` of them."""
+    """Rows under a cursor. `draw(index, width)` gives the text of one."""
 
     COMPONENT_CLASSES: ClassVar[set[str]] = {"row-list--cursor"}
 
@@ -61,27 +64,29 @@ class RowList(LineView):
         super().__init__(classes=classes)
         self._draw = draw
         self._empty = ""
-        self._row_height = 1
+        self._strips: LRUCache[tuple[int, bool, int], Strip] = LRUCache(_CACHED_ROWS)
         self._captions: frozenset[int] = frozenset()
         self.count = 0
         self.cursor = 0
 
     def show(
-        self,
-        count: int,
-        cursor: int = 0,
-        *,
-        empty: str = "",
-        row_height: int = 1,
-        captions: Iterable[int] = (),
+        self, count: int, cursor: int = 0, *, empty: str = "", captions: Iterable[int] = ()
     ) -> None:
         """Replace the rows. The cursor passes over `captions`; `empty` stands in for no rows."""
-        self.count, self._empty, self._row_height = count, empty, row_height
-        self._captions = frozenset(captions)
-        self.virtual_size = Size(0, count * row_height)
+        self.count, self._empty, self._captions = count, empty, frozenset(captions)
+        self.virtual_size = Size(0, count)
+        self.redraw()
         self.select(cursor)
         # The new length is known to the scrollbar only after the next layout.
         self.call_after_refresh(self._reveal)
+
+    def redraw(self) -> None:
+        self._strips.clear()
+        self.refresh()
+
+    def notify_style_update(self) -> None:
+        super().notify_style_update()
+        self._strips.clear()
 
     def select(self, index: int, direction: int = 1) -> None:
         index = max(0, min(index, self.count - 1))
@@ -90,13 +95,14 @@ class RowList(LineView):
             index = min(
                 rows, key=lambda row: ((row - index) * direction < 0, abs(row - index)), default=0
             )
+        self.refresh_line(self.cursor)
         self.cursor = index
         self._reveal()
-        self.refresh()
+        self.refresh_line(index)
         self.post_message(self.Moved())
 
     def move(self, move: Move) -> None:
-        step = self.distance(move, self.size.height // self._row_height, self.count)
+        step = self.distance(move, self.size.height, self.count)
         self.select(self.cursor + step, step)
 
     def on_resize(self) -> None:
@@ -106,7 +112,7 @@ class RowList(LineView):
         offset = event.get_content_offset(self)
         if offset is None:
             return
-        index = (offset.y + self.scroll_offset.y) // self._row_height
+        index = offset.y + self.scroll_offset.y
         if index >= self.count or index in self._captions:
             return
         self.select(index)
@@ -114,18 +120,23 @@ class RowList(LineView):
             self.post_message(self.Chosen())
 
     def render_line(self, y: int) -> Strip:
-        index, part = divmod(y + self.scroll_offset.y, self._row_height)
+        index = y + self.scroll_offset.y
         if index >= self.count:
             text = f"  {self._empty}" if y == 0 and not self.count else ""
             return self.to_strip(Content.styled(text, "dim"), self.visual_style)
-        lines = self._draw(index, self.line_width - len(_MARKER)).split("\n", allow_blank=True)
-        line = lines[part] if part < len(lines) else Content()
-        if index != self.cursor or index in self._captions:
+        key = (index, index == self.cursor and index not in self._captions, self.line_width)
+        if key not in self._strips:
+            self._strips[key] = self._render_row(*key)
+        return self._strips[key]
+
+    def _render_row(self, index: int, selected: bool, width: int) -> Strip:
+        line = self._draw(index, width - len(_MARKER))
+        if not selected:
             return self.to_strip(" " * len(_MARKER) + line, self.visual_style)
         if self.app.native_ansi_color:
             # Reversed, each colour would become a block of its own.
             line = line.without_spans
-        marker = Content.styled(" " * len(_MARKER) if part else _MARKER, "bold")
+        marker = Content.styled(_MARKER, "bold")
         return self.to_strip(marker + line, self.get_visual_style("row-list--cursor"))
 
     def _reveal(self) -> None:
@@ -133,12 +144,10 @@ class RowList(LineView):
         height, top = self.size.height, self.scroll_offset.y
         if not height:
             return
-        start = self.cursor * self._row_height
-        end = start + self._row_height
-        margin = min(_MARGIN_ROWS, max(height - self._row_height, 0) // 2)
-        if end < top - height or start > top + 2 * height:
-            top = start - height // 2
-        top = min(max(top, end + margin - height), start - margin)
+        margin = min(_MARGIN_ROWS, (height - 1) // 2)
+        if not top - height <= self.cursor <= top + 2 * height:
+            top = self.cursor - height // 2
+        top = min(max(top, self.cursor + 1 + margin - height), self.cursor - margin)
         self.scroll_to(y=max(top, 0), animate=False, force=True)
 
 

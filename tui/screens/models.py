@@ -4,6 +4,7 @@ import os
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
 
+from textual import events
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container
@@ -27,10 +28,6 @@ from kvchat.tui.screens.searching import SearchOverlay
 if TYPE_CHECKING:
     from kvchat.sessions.workspace import Workspace
 
-# The result that leaves the choice to kvchat: the default model, or the starter if that cannot
-# be downloaded. It is not a choice to remember.
-AUTOMATIC = ""
-
 _WELCOME = (
     "A model is the file that does the answering. It runs on this computer, so your chats stay "
     "here. Larger ones know more and are slower. Not sure? Press Enter; /model changes it later."
@@ -40,7 +37,11 @@ _MOST_COMPLETIONS = 12
 
 
 class ModelsScreen(SearchOverlay[str]):
-    """Returns a name for `resolve_model`, or on the first run perhaps `AUTOMATIC`."""
+    """Returns a name for `resolve_model`.
+
+    On the first run the default model comes back as None, like no choice at all: only then may
+    kvchat fall back on the starter where the default cannot be downloaded.
+    """
 
     BINDINGS: ClassVar[list[BindingType]] = [*MOVES, CHOOSE, *MODELS, CLOSE]
 
@@ -70,9 +71,17 @@ class ModelsScreen(SearchOverlay[str]):
         self._rows.show(0, empty="Looking for models on this computer…")
         self._look_around()
 
+    async def take_key(self, event: events.Key) -> None:
+        if self._first_run and event.key == "ctrl+c":
+            # Closing would start a download, which is the last thing that this key means.
+            event.stop()
+            await self.app.run_action("quit")
+        else:
+            await super().take_key(event)
+
     def hint_for(self, binding: Binding) -> str:
         if binding.id == CLOSE.id and self._first_run and not self.searched:
-            return "skip"
+            return "use the default"
         return super().hint_for(binding)
 
     def search_changed(self) -> None:
@@ -105,7 +114,7 @@ class ModelsScreen(SearchOverlay[str]):
             self.app.push_screen(InstallScreen(self._workspace), lambda _: self._look_around())
         elif row.kind == "download":
             automatic = self._first_run and row.name == default_entry().name
-            self._settle_on(AUTOMATIC if automatic else row.name)
+            self._settle_on(None if automatic else row.name)
         else:
             check = partial(model_rows.checked_name, self._workspace.home, row.name)
             self.in_background("check", check, self._settle_on)
@@ -140,7 +149,7 @@ class ModelsScreen(SearchOverlay[str]):
         self._surveyed(Survey([], "", "", None))
         self.report(error)
 
-    def _settle_on(self, name: str) -> None:
+    def _settle_on(self, name: str | None) -> None:
         gpu = self._survey.gpu_to_set_up if self._survey and self._first_run else None
         if gpu is None:
             self.finish(name)

@@ -22,7 +22,7 @@ def marked(text: str, words: Sequence[str], style: str = "") -> Content:
         return content
     longest_first = sorted(words, key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, longest_first)), re.IGNORECASE)
-    return content.highlight_regex(pattern, style=MATCH)  # type: ignore[arg-type]
+    return content.highlight_regex(pattern, style=MATCH)
 
 
 def wrap(

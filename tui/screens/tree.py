@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal
+from weakref import WeakKeyDictionary
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -34,6 +35,8 @@ _WATCH_SECONDS = 0.5
 # Warming changes the costs while the screen is open, but asking must take little from it.
 _COST_SECONDS = 3.0
 _COST_REST_FACTOR = 20
+# Kept beyond the screen, so that a deletion can still be undone after it has been closed.
+_DELETED: "WeakKeyDictionary[Conversation, list[list[Message]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class TreeScreen(SearchOverlay[TreeChoice]):
         self._costs: dict[str, BranchCost] = {}
         self._cost_width = 0
         self._costs_due = 0.0
-        self._deleted: list[list[Message]] = []
+        self._deleted = _DELETED.setdefault(conversation, [])
         self._heading = Heading()
         self._rows = RowList(self._draw_row)
         self._preview = Pager(classes="-preview")
@@ -159,7 +162,7 @@ class TreeScreen(SearchOverlay[TreeChoice]):
         self._deleted.append(self._conversation.delete_branch(message.id))
         self._reload(message.parent_id)
         count = counted(len(self._deleted[-1]), "message")
-        self.say(f"Deleted {count}. {self.key_for('tree.undo')} undoes it until you leave here.")
+        self.say(f"Deleted {count}. {self.key_for('tree.undo')} undoes it, until you quit.")
 
     def action_undo(self) -> None:
         self._conversation.restore_branch(self._deleted[-1])
@@ -187,7 +190,7 @@ class TreeScreen(SearchOverlay[TreeChoice]):
             self._costs = costs
             dearest = max(costs.values(), key=lambda cost: cost.tokens, default=None)
             self._cost_width = message_text.short_cost(dearest).cell_length + 1 if dearest else 0
-            self._rows.refresh()
+            self._rows.redraw()
             self._preview.redraw()
 
     def _costs_failed(self, error: KvchatError) -> None:
