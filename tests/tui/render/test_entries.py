@@ -1,0 +1,91 @@
+from kvchat.backend.events import Counts
+from kvchat.sessions.model import Attachment, Message, Run, ToolCall
+from kvchat.tui.render.entries import EntryRenderer, Shown
+from kvchat.tui.widgets.selection import Selection
+from kvchat.tui.widgets.viewport import Viewport
+
+
+def drawn(role, text, unfolded=False, width=80, place=(1, 1), **fields):
+    shown = Shown(Message("id", None, role, text, **fields), *place, last=True)
+    return [row.text.rstrip() for row in EntryRenderer(width).rows(shown, unfolded)][1:]
+
+
+def test_a_user_message_is_plain_text_with_its_siblings_label_and_files():
+    files = (Attachment("notes.txt", "a\nb\n"),)
+    rows = drawn("user", "**[red]x**", width=40, place=(2, 3), label="good", attachments=files)
+    assert rows == [
+        " ┃ you  [good]                 ‹ 2/3 ›",
+        " ┃ **[red]x**",
+        " ┃ + notes.txt · 2 lines",
+    ]
+
+
+def test_a_reply_keeps_its_counts_and_the_reason_for_a_miss():
+    counts = Counts(4138, 4000, 120, 18, "disk", "the system prompt was edited")
+    run = Run(counts=counts, ttft_ms=310, tokens_per_second=41, drafted_tokens=8, accepted_tokens=6)
+    assert drawn("assistant", "Yes.", run=run) == [
+        "   Yes.",
+        "   4,000 reused from disk · 120 reprocessed · 18 new · 0.3 s to first token",
+        "   41 tok/s · 75% of drafts accepted",
+        "   reprocessed because the system prompt was edited",
+    ]
+
+
+def test_counts_that_were_not_reported_are_unknown():
+    assert drawn("assistant", "Yes.", run=Run(ttft_ms=50))[1] == (
+        "   reused unknown · reprocessed unknown · new unknown · 50 ms to first token"
+    )
+
+
+def test_reasoning_is_folded_with_its_time():
+    fields = {"reasoning": "Let me see.", "run": Run(reasoning_ms=4200)}
+    assert drawn("assistant", "Yes.", **fields) == ["   ▸ thought for 4.2 s", "   Yes."]
+    assert drawn("assistant", "Yes.", unfolded=True, **fields)[1] == "   ┆ Let me see."
+
+
+def test_an_interrupted_reply_offers_to_continue():
+    assert "interrupted · /continue" in drawn("assistant", "Half", status="interrupted")[-1]
+
+
+def test_tool_calls_show_and_huge_results_fold():
+    calls = (ToolCall("1", "read", '{"path": "a"}'),)
+    assert drawn("assistant", "", tool_calls=calls) == ['   ▸ calls read {"path": "a"}']
+    rows = drawn("tool", "line\n" * 50_000)
+    assert len(rows) == 6 and rows[-1] == " │ ▸ folded · 50,000 lines"
+
+
+def viewport_of(*texts, role="assistant", width=40, height=10):
+    view = Viewport()
+    view.resize(width, height)
+    view.set_entries([Shown(Message(str(n), None, role, text)) for n, text in enumerate(texts)])
+    return view
+
+
+def test_only_the_messages_in_view_are_laid_out(monkeypatch):
+    laid_out, rows = [], EntryRenderer.rows
+    monkeypatch.setattr(
+        EntryRenderer, "rows", lambda self, *args: laid_out.append(args[0].id) or rows(self, *args)
+    )
+    view = viewport_of(*[f"message {n}" for n in range(2000)])
+    assert view.visible()[-1][1].text == "   message 1999"
+    view.seek(0.5)
+    assert "   message 1000" in [row.text for _, row in view.visible()]
+    assert len(laid_out) < 20
+
+
+def test_a_selection_has_no_borders_and_rejoins_wrapped_lines():
+    sentence = "A sentence that is long enough to be wrapped onto a second row."
+    code = "if x:\n    call_with_a_very_long_name(and_a_very_long_argument)"
+    for role, text, expected in [
+        ("user", sentence, sentence),
+        ("assistant", f"> {sentence}\n\n```python\n{code}\n```", f"{sentence}\n\n{code}"),
+        ("assistant", f"- {sentence}", f"• {sentence}"),
+    ]:
+        view = viewport_of(text, role=role, height=20)
+        selection = Selection(((0, 0), 0), (view.visible()[-1][0], 39))
+        assert selection.text(view.walk((0, 0))) == expected
+
+
+def test_a_selection_counts_wide_characters_as_two_cells():
+    view = viewport_of("日本語 text")
+    assert Selection(((0, 1), 5), ((0, 1), 11)).text(view.walk((0, 1))) == "本語 te"

@@ -1,0 +1,76 @@
+from functools import reduce
+
+from hypothesis import given
+from hypothesis import strategies as st
+from rich.cells import cell_len
+
+from kvchat.backend.events import (
+    Background,
+    Counts,
+    Delta,
+    EngineReady,
+    Reading,
+    SaveState,
+    Status,
+)
+from kvchat.tui.render.meter import BarStyle, Gauge, meter_rows
+
+SHAPES = BarStyle(solid=False, shapes=True)
+READY = EngineReady("model", "builtin", context_size=8192)
+COUNTS = Counts(4096, 2048, 1536, 512, "disk")
+
+
+def meter(*events, width=80, style=SHAPES):
+    gauge = reduce(Gauge.after, events, Gauge())
+    return [row.text.rstrip() for row in meter_rows(gauge, width, style)]
+
+
+def test_during_prefill_the_bar_fills_and_time_is_counted_down():
+    assert meter(READY, Reading(COUNTS, 2816, 12.0)) == [
+        " █████████████████▚▚▚▚▚▚░░░░░░░░░░░·································      4k/8k",
+        " █ reused 2,048  ▚ reprocessed 1,536  ▓ new 512         reading 38% · 12 s left",
+    ]
+
+
+def test_after_a_reply_it_says_that_the_chat_is_saved():
+    events = (READY, Reading(COUNTS, 4096, None), Delta("a", "", 300, 41.2))
+    assert meter(*events)[1].endswith("▒ generated 300       41 tok/s")
+    gauge = Gauge(8192, COUNTS, 300).after(SaveState("saved", 4400))
+    bar, words = (row.text for row in meter_rows(gauge, 80, SHAPES))
+    assert bar.endswith("4.4k/8k") and words.endswith("● saved")
+
+
+def test_what_a_server_does_not_report_is_unknown_not_zero():
+    words = meter(Reading(Counts(), 0, None))[1]
+    assert words.count("unknown") == 3 and " 0" not in words
+
+
+def test_background_work_is_named_as_such():
+    words = meter(READY, Background("warming", 1000, 4000, 9.0))[1]
+    assert "warming in the background · 1,000 of 4,000 tokens" in words
+    assert words.endswith("9.0 s left")
+
+
+def test_a_download_takes_over_the_bar():
+    bar, words = meter(Status("Downloading x.gguf", 500_000_000, 1_000_000_000))
+    assert bar.endswith("500 MB of 1.0 GB") and bar.count("▓") == bar.count("·")
+    assert words == " ◌ Downloading x.gguf 50%"
+
+
+def test_it_warns_as_the_context_fills():
+    assert "full" not in meter(READY, SaveState("saved", 6000))[0]
+    assert meter(READY, SaveState("saved", 7000))[0].endswith("85% full · /compact")
+
+
+def test_one_reprocessed_token_is_still_visible():
+    assert "▚" in meter(READY, Reading(Counts(4000, 3990, 1, 9), 4000, None))[0]
+
+
+tokens = st.integers(0, 300_000)
+
+
+@given(tokens, tokens, tokens, tokens, st.integers(20, 200), st.booleans())
+def test_it_always_fits(reused, reprocessed, new, position, width, solid):
+    counts = Counts(reused + reprocessed + new, reused, reprocessed, new)
+    rows = meter(READY, Reading(counts, position, 500.0), width=width, style=BarStyle(solid))
+    assert all(cell_len(row) < width for row in rows)

@@ -1,0 +1,58 @@
+"""The line of facts under a reply."""
+
+from kvchat.backend.units import format_count, format_seconds
+from kvchat.sessions.model import Run
+from kvchat.tui.printable import one_line
+from kvchat.tui.render.rows import Row, Span, clip, joined, plain, width_of
+
+
+def count_rows(run: Run, width: int) -> list[Row]:
+    """Nothing for an imported reply, which was never measured."""
+    if run.ttft_ms is None and run.counts.prompt_tokens is None:
+        return []
+    parts = _facts(run, " to first token")
+    if width_of(joined(parts)) > width >= width_of(joined(_facts(run, ""))):
+        parts = _facts(run, "")
+    rows = _packed(parts, width)
+    if reason := run.counts.miss_reason:
+        lead = "reprocessed because" if run.counts.reprocessed_tokens else "cache:"
+        rows += plain(f"{lead} {one_line(reason)}", width, "warning")
+    return [row._replace(joint=None) for row in rows]
+
+
+def format_speed(tokens_per_second: float) -> str:
+    return f"{tokens_per_second:,.{1 if tokens_per_second < 9.95 else 0}f} tok/s"
+
+
+def _facts(run: Run, first_token: str) -> list[list[Span]]:
+    counts = run.counts
+    source = " from disk" if counts.cache_source == "disk" and counts.reused_tokens else ""
+    parts = [
+        _count(counts.reused_tokens, f"reused{source}", "reused"),
+        _count(counts.reprocessed_tokens, "reprocessed", "reprocessed"),
+        _count(counts.new_tokens, "new", "new"),
+    ]
+    if run.ttft_ms is not None:
+        parts.append([(format_seconds(run.ttft_ms / 1000) + first_token, "muted")])
+    if run.tokens_per_second:
+        parts.append([(format_speed(run.tokens_per_second), "muted")])
+    if run.drafted_tokens and run.accepted_tokens is not None:
+        rate = run.accepted_tokens / run.drafted_tokens
+        parts.append([(f"{rate:.0%} of drafts accepted", "muted")])
+    return parts
+
+
+def _count(count: int | None, name: str, style: str) -> list[Span]:
+    if count is None:
+        return [(f"{name} {format_count(count)}", "muted")]
+    return [(format_count(count), style if count else "muted"), (f" {name}", "muted")]
+
+
+def _packed(parts: list[list[Span]], width: int) -> list[Row]:
+    """Rows that break between facts, never inside one."""
+    lines: list[list[list[Span]]] = [[]]
+    for part in parts:
+        if lines[-1] and width_of(joined([*lines[-1], part])) > width:
+            lines.append([])
+        lines[-1].append(part)
+    return [Row(clip(joined(line), width)) for line in lines]

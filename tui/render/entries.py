@@ -1,0 +1,193 @@
+"""What the transcript lists, and how each entry looks."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Literal
+
+from kvchat.backend.units import format_seconds
+from kvchat.sessions.model import Message, new_id
+from kvchat.tui.printable import one_line
+from kvchat.tui.render.counts import count_rows
+from kvchat.tui.render.rows import BLANK, Row, Span, clip, plain, spread
+
+if TYPE_CHECKING:
+    from kvchat.tui.render.markdown import MarkdownStream
+
+# A border and its spaces at the left; a space and the scroll bar at the right.
+LEFT, RIGHT = 3, 2
+_NAMES = {"user": "you", "assistant": "reply", "tool": "tool result"}
+# A message that would fill more rows than this starts folded to its first few.
+_FOLD_OVER = {"user": 20, "system": 8, "tool": 6, "summary": 8, "assistant": 1500}
+_FOLDED_ROWS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Shown:
+    """A message at its place among its siblings. `live` if this window is streaming it."""
+
+    message: Message
+    position: int = 1
+    siblings: int = 1
+    last: bool = False
+    live: bool = False
+
+    @property
+    def id(self) -> str:
+        return self.message.id
+
+    @property
+    def text(self) -> str:
+        return self.message.text
+
+
+@dataclass(frozen=True, slots=True)
+class Note:
+    """Something that kvchat says. It is not part of the chat and is not stored."""
+
+    text: str
+    detail: str = ""
+    kind: Literal["notice", "error", "welcome"] = "notice"
+    id: str = field(default_factory=new_id)
+
+
+Entry = Shown | Note
+
+
+def estimate_height(text: str, width: int) -> int:
+    return len(text) // max(width, 1) + text.count("\n") + 1
+
+
+class EntryRenderer:
+    """Lays entries out at one width."""
+
+    def __init__(self, width: int) -> None:
+        self._width = max(width - LEFT - RIGHT, 8)
+        self._stream: tuple[str, MarkdownStream] | None = None
+
+    def rows(self, entry: Entry, unfolded: bool = False) -> list[Row]:
+        if isinstance(entry, Note):
+            border = {"error": (" ┃ ", "error"), "notice": (" │ ", "faint")}.get(entry.kind)
+            rows = self._note(entry)
+        else:
+            role = entry.message.role
+            border = {"user": (" ┃ ", "primary"), "assistant": None}.get(role, (" │ ", "faint"))
+            rows = self._message(entry, unfolded)
+        prefix = border or (" " * LEFT, "")
+        return [BLANK, *(row.behind(prefix) for row in rows)]
+
+    def _note(self, note: Note) -> list[Row]:
+        style = {"error": "bold error", "welcome": "heading", "notice": ""}[note.kind]
+        rows = plain(note.text, self._width, style)
+        if note.detail:
+            rows += plain(note.detail, self._width, "" if note.kind == "error" else "muted")
+        return rows
+
+    def _message(self, shown: Shown, unfolded: bool) -> list[Row]:
+        message = shown.message
+        rows = [*self._title(shown), *self._reasoning(shown, unfolded)]
+        rows += self._body(shown, unfolded)
+        for attachment in message.attachments:
+            size = _amount(attachment.text)
+            rows.append(
+                self._line([(f"+ {one_line(attachment.name)}", "primary"), (size, "muted")])
+            )
+        for call in message.tool_calls:
+            name = (f"{'▾' if unfolded else '▸'} calls {one_line(call.name)} ", "accent fold")
+            brief = "" if unfolded else one_line(call.arguments[: self._width])
+            rows.append(self._line([name, (brief, "muted fold")]))
+            rows += plain(call.arguments, self._width, "muted") if unfolded else []
+        if message.run and not shown.live:
+            rows += count_rows(message.run, self._width)
+        if ending := _ending(shown):
+            rows += [row._replace(joint=None) for row in plain(ending, self._width, "warning")]
+        return rows
+
+    def _title(self, shown: Shown) -> list[Row]:
+        message = shown.message
+        if message.role == "assistant" and shown.siblings == 1 and not message.label:
+            return []
+        style = "bold primary" if message.role == "user" else "bold muted"
+        left = [(_NAMES.get(message.role, message.role), style)]
+        if message.role == "summary":
+            left.append((" · the model sees this in place of the older turns", "muted"))
+        if message.label:
+            left.append((f"  [{one_line(message.label)}]", "warning"))
+        right: list[Span] = []
+        if shown.siblings > 1:
+            place = (f"{shown.position}/{shown.siblings}", "muted")
+            right = [("‹ ", "primary previous"), place, (" ›", "primary next")]
+        return [Row(spread(left, right, self._width), joint=None)]
+
+    def _reasoning(self, shown: Shown, unfolded: bool) -> list[Row]:
+        message = shown.message
+        if not (reasoning := message.reasoning.strip()):
+            return []
+        thinking = shown.live and not message.text
+        title = "thinking…" if thinking else "thought"
+        if message.run and message.run.reasoning_ms:
+            title += (
+                f"{'' if thinking else ' for'} {format_seconds(message.run.reasoning_ms / 1000)}"
+            )
+        rows: list[Row] = []
+        if unfolded or thinking:
+            lines = reasoning.split("\n") if unfolded else reasoning.rsplit("\n", 2)[-2:]
+            rows = [row for line in lines for row in _thought(line, self._width)]
+        heading = self._line([(f"{'▾' if unfolded else '▸'} {title}", "muted fold")])
+        return [heading, *(rows if unfolded else rows[-2:])]
+
+    def _body(self, shown: Shown, unfolded: bool) -> list[Row]:
+        text, role = shown.text, shown.message.role
+        if not text.strip():
+            return []
+        if shown.live:
+            return self._streamed(shown)
+        style = "" if role in ("user", "assistant") else "muted"
+        if not unfolded and estimate_height(text, self._width) > _FOLD_OVER[role]:
+            opening = plain(text[: self._width * (_FOLDED_ROWS + 1)], self._width, style)
+            fold = self._line([(f"▸ folded{_amount(text)}", "muted fold")])
+            return [*opening[:_FOLDED_ROWS], fold]
+        if role != "assistant":
+            return plain(text.rstrip(), self._width, style)
+        from kvchat.tui.render.markdown import markdown_rows
+
+        return markdown_rows(text, self._width)
+
+    def _streamed(self, shown: Shown) -> list[Row]:
+        from kvchat.tui.render.markdown import MarkdownStream
+
+        if self._stream is None or self._stream[0] != shown.id:
+            self._stream = (shown.id, MarkdownStream(self._width))
+        return self._stream[1].rows(shown.text)
+
+    def _line(self, spans: list[Span]) -> Row:
+        return Row(clip(spans, self._width), joint=None)
+
+
+@lru_cache(maxsize=1024)
+def _thought(line: str, width: int) -> list[Row]:
+    return [row.behind(("┆ ", "faint")) for row in plain(line, width - 2, "muted italic")]
+
+
+def _amount(text: str) -> str:
+    lines = len(text.splitlines())
+    return f" · {lines:,} lines" if lines > 1 else f" · {len(text):,} characters"
+
+
+def _ending(shown: Shown) -> str:
+    """Why a reply ends where it does, if it did not simply finish."""
+    message = shown.message
+    if shown.live or message.role != "assistant":
+        return ""
+    if message.status == "streaming":
+        return "still being written in another window"
+    if message.status == "failed":
+        return "failed" + (" · /retry asks again" if shown.last else "")
+    if message.status == "interrupted":
+        cause = "interrupted"
+    elif message.run and message.run.finish_reason == "length":
+        cause = "cut off at the length limit"
+    elif message.text.strip() or message.tool_calls:
+        return ""
+    else:
+        return "the reply is empty" + (" · /retry asks again" if shown.last else "")
+    return cause + (" · /continue goes on from here" if shown.last else "")

@@ -1,0 +1,213 @@
+"""The meter: one bar over the context window, and the same facts in words."""
+
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from kvchat.backend.events import (
+    Background,
+    Counts,
+    Delta,
+    EngineReady,
+    Reading,
+    SaveState,
+    Status,
+)
+from kvchat.backend.units import format_bytes, format_count, format_seconds
+from kvchat.sessions.events import MessageFinished
+from kvchat.tui.printable import one_line
+from kvchat.tui.render.counts import format_speed
+from kvchat.tui.render.rows import Row, Span, joined, spread, width_of
+
+NEARLY_FULL, FULL = 0.8, 0.95
+_EIGHTHS = " ▏▎▍▌▋▊▉"
+# Without colour, each kind of token needs a shape of its own.
+_SHAPES = {"reused": "█", "reprocessed": "▚", "new": "▓", "generated": "▒", "muted": "▓"}
+_SAVE_STATES = {
+    "saved": ("● saved", "success"),
+    "saving": ("◐ saving", "muted"),
+    "unsaved": ("○ unsaved", "warning"),
+    "unavailable": ("○ no checkpoints", "muted"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Gauge:
+    """What the meter knows about one chat."""
+
+    context_size: int | None = None
+    # The latest turn, once one has run in this window.
+    counts: Counts | None = None
+    generated: int | None = None
+    speed: float | None = None
+    activity: Status | Reading | Background | Delta | None = None
+    save: SaveState | None = None
+
+    def after(self, event: object) -> "Gauge":
+        match event:
+            case EngineReady():
+                waiting = None if isinstance(self.activity, Status) else self.activity
+                return replace(self, context_size=event.context_size, activity=waiting)
+            case Status() | Background():
+                return replace(self, activity=event)
+            case Reading():
+                return Gauge(self.context_size, event.counts, activity=event)
+            case Delta():
+                generated, speed = event.generated or self.generated, event.tokens_per_second
+                return Gauge(self.context_size, self.counts, generated, speed or self.speed, event)
+            case MessageFinished(message) if run := message.run:
+                generated, speed = run.completion_tokens, run.tokens_per_second
+                return Gauge(self.context_size, run.counts, generated, speed)
+            case SaveState():
+                done = None if isinstance(self.activity, Background) else self.activity
+                return replace(self, save=event, activity=done)
+        return self
+
+    @property
+    def used(self) -> int | None:
+        """Tokens of the context that the chat takes."""
+        if isinstance(self.activity, Background):
+            return self.activity.total
+        if self.save and self.save.tokens:
+            return self.save.tokens
+        if self.counts and self.counts.prompt_tokens is not None:
+            return self.counts.prompt_tokens + (self.generated or 0)
+        return None
+
+
+@dataclass(frozen=True, slots=True)
+class BarStyle:
+    """`solid` needs a theme with colours of its own for the track; `shapes` needs no colour."""
+
+    solid: bool = True
+    shapes: bool = False
+
+    def mark(self, kind: str) -> str:
+        return _SHAPES[kind] if self.shapes else "■"
+
+
+def meter_rows(gauge: Gauge, width: int, style: BarStyle) -> list[Row]:
+    room = width - 2
+    status = gauge.activity
+    if isinstance(status, Status) and status.done is not None and status.total:
+        label = [(f"{format_bytes(status.done)} of {format_bytes(status.total)}", "muted")]
+        parts, position, whole = [("new", status.done)], status.done, status.total
+    else:
+        label, parts = _usage(gauge), _parts(gauge)
+        filled = sum(count for _, count in parts)
+        position = status.position if isinstance(status, Reading | Background) else filled
+        whole = max(gauge.context_size or 0, filled, 1)
+    bar = _bar(parts, position, whole, max(room - max(width_of(label), 9) - 2, 4), style)
+    rows = (spread(bar, label, room), _words(gauge, room, style))
+    return [Row(((" ", ""), *spans)) for spans in rows]
+
+
+def short_count(count: int) -> str:
+    """A context of 32,768 is known as 32k, so round powers of two go by 1,024."""
+    if count < 1000:
+        return str(count)
+    if count % 1024 == 0:
+        return f"{count // 1024}k"
+    return f"{count / 1000:.{1 if count < 9950 else 0}f}k"
+
+
+def _parts(gauge: Gauge) -> list[tuple[str, int]]:
+    """The tokens in the context, in order, by kind."""
+    if isinstance(work := gauge.activity, Background):
+        return [("reused", work.total)]
+    if (counts := gauge.counts) is None:
+        return [("reused", gauge.used or 0)]
+    known = [
+        ("reused", counts.reused_tokens or 0),
+        ("reprocessed", counts.reprocessed_tokens or 0),
+        ("new", counts.new_tokens or 0),
+    ]
+    unknown = max((counts.prompt_tokens or 0) - sum(count for _, count in known), 0)
+    return [*known, ("muted", unknown), ("generated", gauge.generated or 0)]
+
+
+def _bar(
+    parts: list[tuple[str, int]], position: int, whole: int, width: int, style: BarStyle
+) -> list[Span]:
+    """Every kind that has any tokens gets a cell. Those past `position` are yet to be read."""
+    parts = [(kind, count) for kind, count in parts if count > 0]
+    sizes = [max(round(count / whole * width), 1) for _, count in parts]
+    while sum(sizes) > width:
+        sizes[sizes.index(max(sizes))] -= 1
+    cells: list[Span] = []
+    for (kind, count), size in zip(parts, sizes, strict=True):
+        full, eighths = divmod(8 * size * min(max(position, 0), count) // count, 8)
+        position -= count
+        cells += [(_SHAPES[kind] if style.shapes else "█", kind)] * full
+        if style.solid and eighths:
+            cells.append((_EIGHTHS[eighths], f"{kind} pending"))
+            full += 1
+        cells += [(" ", "pending") if style.solid else ("░", kind)] * (size - full)
+    cells += [(" ", "track") if style.solid else ("·", "faint")] * (width - len(cells))
+    return [(text * len(list(run)), names) for (text, names), run in groupby(cells)]
+
+
+def _usage(gauge: Gauge) -> list[Span]:
+    used, size = gauge.used, gauge.context_size
+    if not size:
+        return [(f"{short_count(used)} tokens", "muted")] if used else []
+    share = (used or 0) / size
+    figures = f"{short_count(used or 0)}/{short_count(size)}"
+    if share < NEARLY_FULL:
+        return [(figures, "muted")]
+    fullness = f"{share:.0%} full" if share <= 1 else "over the context"
+    return [(f"{figures} · {fullness} · /compact", "warning" if share < FULL else "bold error")]
+
+
+def _words(gauge: Gauge, width: int, style: BarStyle) -> tuple[Span, ...]:
+    if isinstance(status := gauge.activity, Status):
+        share = f" {status.done / status.total:.0%}" if status.done and status.total else ""
+        return spread([("◌ ", "primary"), (one_line(status.text) + share, "")], [], width)
+    state = _state(gauge)
+    if isinstance(work := gauge.activity, Background):
+        progress = f" in the background · {work.position:,} of {work.total:,} tokens"
+        return spread([("◌ ", "reused"), (work.activity + progress, "muted")], state, width)
+    legend = _legend(gauge, style)
+    if gauge.speed and gauge.activity is None:
+        with_speed = [(f"{format_speed(gauge.speed)}  ", "muted"), *state]
+        state = with_speed if width_of([*legend, *with_speed]) + 2 <= width else state
+    if width_of([*legend, *state]) + 2 > width:
+        legend = _legend(gauge, None)
+    return spread(legend, state, width)
+
+
+def _legend(gauge: Gauge, style: BarStyle | None) -> list[Span]:
+    """Without a `style` there is no room for swatches, and the names take the colours."""
+    if (counts := gauge.counts) is None:
+        if gauge.save and gauge.save.state == "unavailable" and gauge.save.reason:
+            return [(one_line(gauge.save.reason), "muted")]
+        if not gauge.used or style is None:
+            return []
+        read = gauge.save is not None and gauge.save.state != "unavailable"
+        words = f"{gauge.used:,} tokens {'already read' if read else 'in the context'}"
+        return [(f"{style.mark('reused')} ", "reused"), (words, "muted")]
+    named = [
+        ("reused", counts.reused_tokens),
+        ("reprocessed", counts.reprocessed_tokens),
+        ("new", counts.new_tokens),
+        *([("generated", gauge.generated)] if gauge.generated else []),
+    ]
+    parts = []
+    for kind, count in named:
+        name = [(f"{style.mark(kind)} ", kind), (kind, "muted")] if style else [(kind, kind)]
+        parts.append([*name, (f" {format_count(count)}", "" if count else "muted")])
+    return joined(parts, ("  ", ""))
+
+
+def _state(gauge: Gauge) -> list[Span]:
+    match gauge.activity:
+        case Reading(counts, position, seconds):
+            reused = counts.reused_tokens or 0
+            to_read = (counts.prompt_tokens or 0) - reused
+            share = f" {min(max(position - reused, 0) / to_read, 1):.0%}" if to_read > 0 else ""
+            left = f" · {format_seconds(seconds)} left" if seconds else ""
+            return [(f"reading{share}{left}", "primary")]
+        case Background(seconds_left=seconds):
+            return [(f"{format_seconds(seconds)} left", "muted")] if seconds else []
+        case Delta():
+            return [(format_speed(gauge.speed) if gauge.speed else "writing", "generated")]
+    return [_SAVE_STATES[gauge.save.state]] if gauge.save else []
