@@ -9,6 +9,9 @@ from textual import events
 from textual.app import App
 from textual.geometry import Region
 
+from kvchat.sessions.model import Chat, ChatRecord, Message
+from kvchat.tui.themes import themes
+
 # Markup that would crash, sequences that would act, and characters two cells wide.
 HOSTILE = "x [/tmp] [bold]y \x1b[31m\x1b]0;title\x07 日本語 🙂"
 OPEN = object()
@@ -17,6 +20,12 @@ OPEN = object()
 class Host(App):
     CSS_PATH = str(files("kvchat.assets") / "screens.tcss")
     result = OPEN
+
+    def __init__(self, theme="dark"):
+        super().__init__()
+        for each in themes():
+            self.register_theme(each)
+        self.theme = theme
 
     def keep(self, result):
         self.result = result
@@ -69,8 +78,8 @@ class Shown:
 
 
 @asynccontextmanager
-async def showing(kind, *arguments, size=(80, 24), keys=None):
-    app = Host()
+async def showing(kind, *arguments, size=(80, 24), keys=None, theme="dark"):
+    app = Host(theme)
     async with app.run_test(size=size) as pilot:
         app.set_keymap(keys or {})
         await app.push_screen(kind(*arguments), app.keep)
@@ -83,3 +92,20 @@ def assert_harmless(shown):
     assert "[/tmp]" in shown.text
     assert "\x1b" not in shown.text
     assert "\x07" not in shown.text
+
+
+def messages_from(text):
+    """Messages from lines of `id parent role text`, where the parent of a root is `-`."""
+    roles = {"you": "user", "ai": "assistant"}
+    rows = (line.split(maxsplit=3) for line in text.strip().splitlines())
+    return [
+        Message(own, None if parent == "-" else parent, roles.get(role, role), words)
+        for own, parent, role, words in rows
+    ]
+
+
+def stored(workspace, messages, active=None, **chat):
+    """Store a chat, with its last message active unless told otherwise. Returns its id."""
+    chat = Chat(active_message_id=active or messages[-1].id, **chat)
+    workspace.store.add_chat(ChatRecord(chat, tuple(messages)))
+    return chat.id

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar
-from weakref import WeakKeyDictionary
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -26,6 +25,7 @@ from kvchat.tui.screens.overlay import Heading, KeyStrip
 from kvchat.tui.screens.prose import counted, wrap
 from kvchat.tui.screens.searching import SearchOverlay
 from kvchat.tui.screens.text import TextScreen
+from kvchat.tui.screens.undo import ChatBin
 
 if TYPE_CHECKING:
     from kvchat.sessions.workspace import Workspace
@@ -34,8 +34,6 @@ MOST_HITS = 100
 # A preview loads its whole chat, which must not hold up typing or moving through the list.
 _MOST_PREVIEWED_MESSAGES = 5000
 _PREVIEW_SECONDS = 0.06
-# Kept beyond the screen, so that a deletion can still be undone after it has been closed.
-_DELETED: "WeakKeyDictionary[Workspace, list[ChatRecord]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,7 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         self._shown: list[ChatRow] = []
         self._searching = True
         self._chosen_early = False
-        self._deleted = _DELETED.setdefault(workspace, [])
+        self._deleted = ChatBin(workspace)
         self._previewed: ChatRecord | None = None
         self._heading = Heading("Chats")
         self._rows = RowList(self._draw_row)
@@ -131,14 +129,13 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
     def action_delete(self) -> None:
         assert self.selected
         chat = self.selected.chat
-        self._deleted.append(self._workspace.delete_chat(chat.id))
+        self._deleted.delete(chat.id)
         self._list_again(None)
         title = Content(title_of(chat)).truncate(28, ellipsis=True).plain
         self.say(f"Deleted “{title}”. {self.key_for('chats.undo')} undoes it, until you quit.")
 
     def action_undo(self) -> None:
-        self._workspace.restore_chat(self._deleted[-1])
-        chat = self._deleted.pop().chat
+        chat = self._deleted.undo().chat
         if self.searched:
             self._hits = self._workspace.store.search(self.searched, MOST_HITS)
         self._list_again((chat.id, None))

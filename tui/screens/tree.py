@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, ClassVar, Literal
-from weakref import WeakKeyDictionary
 
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
@@ -25,6 +24,7 @@ from kvchat.tui.screens.searching import SearchOverlay
 from kvchat.tui.screens.text import TextScreen
 from kvchat.tui.screens.tree_layout import MOST_LEVELS
 from kvchat.tui.screens.tree_view import FILTERS, TreeView
+from kvchat.tui.screens.undo import BranchBin
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation import Conversation
@@ -35,8 +35,6 @@ _WATCH_SECONDS = 0.5
 # Warming changes the costs while the screen is open, but asking must take little from it.
 _COST_SECONDS = 3.0
 _COST_REST_FACTOR = 20
-# Kept beyond the screen, so that a deletion can still be undone after it has been closed.
-_DELETED: "WeakKeyDictionary[Conversation, list[list[Message]]]" = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class TreeScreen(SearchOverlay[TreeChoice]):
         self._costs: dict[str, BranchCost] = {}
         self._cost_width = 0
         self._costs_due = 0.0
-        self._deleted = _DELETED.setdefault(conversation, [])
+        self._deleted = BranchBin(conversation)
         self._heading = Heading()
         self._rows = RowList(self._draw_row)
         self._preview = Pager(classes="-preview")
@@ -159,14 +157,12 @@ class TreeScreen(SearchOverlay[TreeChoice]):
 
     def action_delete(self) -> None:
         message = self.selected
-        self._deleted.append(self._conversation.delete_branch(message.id))
+        count = counted(len(self._deleted.delete(message.id)), "message")
         self._reload(message.parent_id)
-        count = counted(len(self._deleted[-1]), "message")
         self.say(f"Deleted {count}. {self.key_for('tree.undo')} undoes it, until you quit.")
 
     def action_undo(self) -> None:
-        self._conversation.restore_branch(self._deleted[-1])
-        restored = self._deleted.pop()
+        restored = self._deleted.undo()
         self._reload(restored[0].id)
         self.say(f"Brought back {counted(len(restored), 'message')}.")
 

@@ -1,0 +1,10 @@
+import pytest
+
+from kvchat.sessions.workspace import Workspace
+
+
+@pytest.fixture
+def workspace(home):
+    with Workspace(home) as opened:
+        yield opened
+        opened.stop_engine()
