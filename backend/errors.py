@@ -23,7 +23,21 @@ class EngineError(KvchatError):
 
 
 class ConnectionLost(EngineError):
-    """The server could not be reached, stalled, or went away in mid-answer."""
+    """The server could not be reached, or went away in mid-answer."""
+
+
+class Stalled(EngineError):
+    """The server sent nothing for too long."""
+
+
+class Nonsense(EngineError):
+    """The server's answer does not follow the protocol."""
+
+    def __init__(self, sample: object) -> None:
+        super().__init__(
+            f"The server's answer makes no sense: {str(sample)[:80]!r}.",
+            "Check that the address is that of an OpenAI-compatible server, and read its log.",
+        )
 
 
 class RequestRefused(EngineError):

@@ -1,0 +1,136 @@
+"""A chat's checkpoints inside a zip file, each chunk once, for another machine to use."""
+
+import struct
+import zipfile
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvchat.backend.checkpoints import ledger
+from kvchat.backend.checkpoints.chunks import Piece, checksum, digest, from_runs, to_runs
+from kvchat.backend.checkpoints.records import DAMAGED, CacheError, Place, Space
+from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.events import Report, Status
+from kvchat.backend.tokens import Tokens, as_tokens
+
+CHUNKS_MEMBER = "chunks.bin"
+_LARGEST_CHUNK = 2**24
+_MOST_TOKENS = 2**24
+_MOST_PIECES = 2**22
+_LOCAL_HEADER = struct.Struct("<26xHH")
+_STATES = """
+SELECT c.id, m.context, m.tag, m.latest FROM marks m JOIN checkpoints c USING (key, digest)
+WHERE m.owner = ? AND m.key = ? AND c.ready AND NOT c.partial AND c.remote_name IS NULL
+ORDER BY c.length
+"""
+_BAD_CHECKSUM = "a checksum failed, so the bundle was damaged on its way"
+
+
+def write_states(store: CheckpointStore, owner: str, bundle: zipfile.ZipFile) -> dict[str, Any]:
+    """Add the owner's states to the zip, and return what describes them."""
+    if (latest := store.marks.latest_space(owner)) is None:
+        raise CacheError("the chat has no checkpoints")
+    key, space = latest
+    with store.writing():
+        with store.index.transaction(write=False) as db:
+            places: dict[int, list[list[Any]]] = {}
+            for checkpoint, *place in db.execute(_STATES, (owner, key)):
+                places.setdefault(checkpoint, []).append(place)
+            ids = {checkpoint: ledger.chunk_ids(db, checkpoint) for checkpoint in places}
+            tokens = {checkpoint: ledger.tokens_of(db, checkpoint) for checkpoint in places}
+            chunks = ledger.chunks_by_id(db, (each for own in ids.values() for each in own))
+        with bundle.open(CHUNKS_MEMBER, "w", force_zip64=True) as member:
+            if lost := store.copy_checked(list(chunks.values()), member):
+                with store.index.transaction() as db:
+                    ledger.drop_users_of(db, lost)
+                raise CacheError(DAMAGED)
+    number = {chunk: position for position, chunk in enumerate(chunks)}
+    states = []
+    for position, checkpoint in enumerate(places):
+        bundle.writestr(f"tokens/{position}", tokens[checkpoint].tobytes(), zipfile.ZIP_DEFLATED)
+        digests = (chunks[each].digest for each in ids[checkpoint])
+        states.append(
+            {
+                "places": places[checkpoint],
+                "chunks": to_runs(number[each] for each in ids[checkpoint]),
+                "checksum": checksum(space.key, tokens[checkpoint], digests).hex(),
+            }
+        )
+    return {
+        "fingerprint": space.fingerprint,
+        "can_cut_back": space.can_cut_back,
+        "chunk_lengths": [chunk.length for chunk in chunks.values()],
+        "states": states,
+    }
+
+
+def read_states(
+    store: CheckpointStore,
+    path: Path,
+    described: dict[str, Any],
+    owner: str,
+    scope: str,
+    report: Report,
+) -> int:
+    """Verify every state, then store them under `scope`. Raises CacheError, saying why."""
+    try:
+        space = Space(dict(described["fingerprint"]), can_cut_back=bool(described["can_cut_back"]))
+        with zipfile.ZipFile(path) as bundle:
+            pieces = _pieces(path, bundle, described["chunk_lengths"], report)
+            for _ in _states(bundle, described, space, pieces):
+                pass
+            states = _states(bundle, described, space, pieces)
+            for done, (tokens, own, places) in enumerate(states):
+                report(Status(f"storing checkpoint {done + 1} of {len(described['states'])}"))
+                _store(store, replace(space, scope=scope), owner, places, tokens, path, own)
+        return len(described["states"])
+    except (ValueError, TypeError, LookupError, struct.error, zipfile.BadZipFile) as error:
+        raise CacheError(_BAD_CHECKSUM) from error
+
+
+def _store(
+    store: CheckpointStore,
+    space: Space,
+    owner: str,
+    places: list[Any],
+    tokens: Tokens,
+    source: Path,
+    pieces: list[Piece],
+) -> None:
+    first, *others = (Place(owner, str(c), str(tag), bool(latest)) for c, tag, latest in places)
+    store.add(space, first, tokens, source, pieces)
+    for place in others:
+        store.marks.put(space, place, tokens)
+
+
+def _pieces(path: Path, bundle: zipfile.ZipFile, lengths: list[int], report: Report) -> list[Piece]:
+    """The chunks where they lie in the zip itself, so that nothing is ever extracted."""
+    member = bundle.getinfo(CHUNKS_MEMBER)
+    if member.compress_type != zipfile.ZIP_STORED or sum(lengths) != member.file_size:
+        raise ValueError("the chunks are not as they were written")
+    pieces = []
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        start = file.seek(sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))), 1)
+        for length in lengths:
+            if not 0 < length <= _LARGEST_CHUNK or len(data := file.read(length)) < length:
+                raise ValueError("a chunk is cut short")
+            pieces.append(Piece(digest(data), file.tell() - length, length))
+            if len(pieces) % 1024 == 0:
+                report(Status("checking the checkpoints", file.tell() - start, member.file_size))
+    return pieces
+
+
+def _states(
+    bundle: zipfile.ZipFile, described: dict[str, Any], space: Space, pieces: list[Piece]
+) -> Iterator[tuple[Tokens, list[Piece], list[Any]]]:
+    for position, state in enumerate(described["states"]):
+        if sum(abs(last - first) for first, last in state["chunks"]) > _MOST_PIECES:
+            raise ValueError("a state is too large")
+        with bundle.open(f"tokens/{position}") as member:
+            tokens = as_tokens(member.read(4 * _MOST_TOKENS))
+        own = [pieces[number] for number in from_runs(state["chunks"])]
+        if checksum(space.key, tokens, (piece.digest for piece in own)).hex() != state["checksum"]:
+            raise CacheError(_BAD_CHECKSUM)
+        yield tokens, own, state["places"]

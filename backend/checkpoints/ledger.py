@@ -1,0 +1,128 @@
+"""Adding and dropping checkpoints in the index, inside the caller's transaction."""
+
+import sqlite3
+import time
+from array import array
+from collections.abc import Iterable, Sequence
+from itertools import chain
+
+from kvchat.backend.checkpoints.chunks import from_runs, to_runs
+from kvchat.backend.checkpoints.eviction import Held
+from kvchat.backend.checkpoints.packs import Stored
+from kvchat.backend.checkpoints.records import DAMAGED, THINNED, Place
+from kvchat.backend.tokens import Tokens, as_tokens, prefix_digests, starts_with, token_digest
+
+_PINNED = "EXISTS (SELECT 1 FROM pins p WHERE p.owner = m.owner AND p.tag = m.tag)"
+_HELD = f"""
+SELECT c.id, c.length - coalesce(before.length, 0), c.used_at,
+       coalesce(max(m.latest), 0), coalesce(max({_PINNED}), 0),
+       s.can_cut_back AND c.parent IS NOT NULL
+           AND c.id IN (SELECT parent FROM checkpoints WHERE parent IS NOT NULL)
+FROM checkpoints c
+LEFT JOIN checkpoints before ON before.id = c.parent
+LEFT JOIN spaces s ON s.key = c.key
+LEFT JOIN marks m ON m.key = c.key AND m.digest = c.digest
+WHERE coalesce(c.remote_name, '') GLOB ? GROUP BY c.id
+"""
+
+
+def longest_prefix(db: sqlite3.Connection, key: str, tokens: Tokens) -> int | None:
+    """The longest checkpoint that is, whole, a prefix of `tokens`."""
+    rows = db.execute(
+        "SELECT id, length, digest FROM checkpoints WHERE key = ? AND length <= ? AND ready "
+        "ORDER BY length DESC",
+        (key, len(tokens)),
+    ).fetchall()
+    digests = prefix_digests(tokens, (row[1] for row in rows))
+    return next((id for id, length, digest in rows if digests[length] == digest), None)
+
+
+def tokens_of(db: sqlite3.Connection, checkpoint: int) -> Tokens:
+    row = db.execute("SELECT tokens FROM contents WHERE id = ?", (checkpoint,)).fetchone()
+    return as_tokens(row[0] if row else b"")
+
+
+def chunk_ids(db: sqlite3.Connection, checkpoint: int) -> list[int]:
+    row = db.execute("SELECT runs FROM contents WHERE id = ?", (checkpoint,)).fetchone()
+    ends = array("q", row[0] if row else b"")
+    return from_runs(zip(ends[::2], ends[1::2], strict=True))
+
+
+def chunks_by_id(db: sqlite3.Connection, ids: Iterable[int]) -> dict[int, Stored]:
+    query = "SELECT id, digest, length, pack, start FROM chunks WHERE id BETWEEN ? AND ?"
+    rows = (row for run in to_runs(sorted(set(ids))) for row in db.execute(query, run))
+    return {row[0]: Stored(*row) for row in rows}
+
+
+def insert(
+    db: sqlite3.Connection, key: str, tokens: Tokens, ids: Sequence[int], **columns: object
+) -> int:
+    """Enter a checkpoint whose chunks have rows, between its nearest prefix and its extensions."""
+    parent = longest_prefix(db, key, tokens)
+    columns |= {"key": key, "digest": token_digest(tokens), "length": len(tokens)}
+    columns |= {"parent": parent, "used_at": time.time()}
+    names, values = ", ".join(columns), ", ".join(f":{name}" for name in columns)
+    added = db.execute(f"INSERT INTO checkpoints ({names}) VALUES ({values})", columns).lastrowid
+    assert added is not None
+    runs = array("q", chain.from_iterable(to_runs(ids)))
+    db.execute("INSERT INTO contents VALUES (?, ?, ?)", (added, tokens.tobytes(), runs.tobytes()))
+    _count_uses(db, added, ids, +1)
+    later = "SELECT id FROM checkpoints WHERE key = ? AND parent IS ? AND length > ?"
+    for (child,) in db.execute(later, (key, parent, len(tokens))).fetchall():
+        if starts_with(tokens_of(db, child), tokens):
+            db.execute("UPDATE checkpoints SET parent = ? WHERE id = ?", (added, child))
+    return added
+
+
+def drop(db: sqlite3.Connection, checkpoint: int, fate: str | None) -> None:
+    query = "SELECT key, digest, parent FROM checkpoints WHERE id = ?"
+    if (row := db.execute(query, (checkpoint,)).fetchone()) is None:
+        return
+    key, digest, parent = row
+    runs = _count_uses(db, checkpoint, chunk_ids(db, checkpoint), -1)
+    db.executemany("DELETE FROM chunks WHERE id BETWEEN ? AND ? AND uses <= 0", runs)
+    db.execute("UPDATE checkpoints SET parent = ? WHERE parent = ?", (parent, checkpoint))
+    db.execute("UPDATE marks SET fate = ? WHERE key = ? AND digest = ?", (fate, key, digest))
+    db.execute("DELETE FROM checkpoints WHERE id = ?", (checkpoint,))
+    db.execute("DELETE FROM contents WHERE id = ?", (checkpoint,))
+
+
+def drop_users_of(db: sqlite3.Connection, lost: set[int]) -> None:
+    for (checkpoint,) in db.execute("SELECT id FROM checkpoints").fetchall() if lost else ():
+        if not lost.isdisjoint(chunk_ids(db, checkpoint)):
+            drop(db, checkpoint, DAMAGED)
+
+
+def thin_before(db: sqlite3.Connection, checkpoint: int, place: Place, min_step: int) -> None:
+    """Drop the checkpoint before a new one, if it was kept only for being the furthest."""
+    row = db.execute(
+        f"""SELECT c.id, c.partial, c.parent IS NOT NULL AND c.length - before.length < :step,
+                   max(m.latest OR m.owner != :owner OR {_PINNED})
+            FROM checkpoints c LEFT JOIN checkpoints before ON before.id = c.parent
+            LEFT JOIN marks m ON m.key = c.key AND m.digest = c.digest
+            WHERE c.id = (SELECT parent FROM checkpoints WHERE id = :id) GROUP BY c.id""",
+        {"step": min_step, "owner": place.owner, "id": checkpoint},
+    ).fetchone()
+    if row and (row[1] or row[2]) and not row[3]:
+        drop(db, row[0], THINNED)
+
+
+def held(db: sqlite3.Connection, remote_prefix: str | None = None) -> list[Held]:
+    """The checkpoints in the packs, or those on one server, as eviction sees them."""
+    own = dict(db.execute("SELECT holders, sum(length) FROM chunks WHERE uses = 1 GROUP BY 1"))
+    rows = db.execute(_HELD, (f"{remote_prefix}*" if remote_prefix else "",))
+    return [
+        Held(id, gap, own.get(id, 0), used_at, bool(latest), bool(pinned), bool(covered))
+        for id, gap, used_at, latest, pinned, covered in rows
+    ]
+
+
+def _count_uses(
+    db: sqlite3.Connection, checkpoint: int, ids: Iterable[int], change: int
+) -> list[tuple[int, int]]:
+    runs = to_runs(sorted(set(ids)))
+    db.executemany(
+        "UPDATE chunks SET uses = uses + ?, holders = holders + ? WHERE id BETWEEN ? AND ?",
+        ((change, change * checkpoint, *run) for run in runs),
+    )
+    return runs

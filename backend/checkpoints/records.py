@@ -1,0 +1,97 @@
+"""The things that the checkpoint index knows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from kvchat.backend.errors import KvchatError
+from kvchat.backend.tokens import Tokens, digest_of, token_digest
+
+SHARED = "shared"
+# Why a boundary has no checkpoint. These reach the user as they are.
+EVICTED = "the checkpoint was evicted to stay within the cache budget"
+THINNED = "the checkpoint was thinned out"
+DAMAGED = "the checkpoint was damaged"
+TOO_LARGE = "the state is larger than the cache budget"
+
+
+class CacheError(KvchatError):
+    """A state could not be stored or fetched. It costs time, and never ends a reply."""
+
+
+@dataclass(frozen=True)
+class Space:
+    """States that may stand in for each other: one fingerprint and one scope."""
+
+    fingerprint: dict[str, str]
+    scope: str = SHARED
+    can_cut_back: bool = False
+
+    @cached_property
+    def key(self) -> str:
+        return digest_of([self.fingerprint, self.scope])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    id: int
+    length: int
+    # How many of its tokens the prompt shares. Less than `length` means cutting it back.
+    shared: int
+    size: int
+    remote_name: str | None = None
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in whose chat a state belongs. The cache gives the names no meaning."""
+
+    owner: str
+    context: str
+    tag: str
+    latest: bool = False
+    # Progress part of the way to a boundary, kept only until something builds on it.
+    partial: bool = False
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A boundary as the index remembers it, whether or not its checkpoint is there."""
+
+    length: int
+    digest: str
+    saved: bool = False
+    fate: str | None = None
+
+    def fits(self, tokens: Tokens) -> bool:
+        return token_digest(tokens[: self.length]) == self.digest
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How fast this engine has read and saved."""
+
+    tokens_per_second: float | None = None
+    saved_tokens: int = 0
+    saved_bytes: int = 0
+    saved_seconds: float = 0.0
+
+    def after_reading(self, tokens: int, seconds: float) -> "Pace":
+        rate = tokens / max(seconds, 1e-6)
+        return replace(self, tokens_per_second=(rate + (self.tokens_per_second or rate)) / 2)
+
+    def after_saving(self, tokens: int, size: int, seconds: float) -> "Pace":
+        return replace(self, saved_tokens=tokens, saved_bytes=size, saved_seconds=seconds)
+
+    def read_seconds(self, tokens: int) -> float | None:
+        return tokens / self.tokens_per_second if self.tokens_per_second else None
+
+    def state_bytes(self, tokens: int, token_bytes: int | None) -> int:
+        if token_bytes is None:
+            return self.saved_bytes * tokens // max(self.saved_tokens, 1)
+        return max(0, self.saved_bytes - self.saved_tokens * token_bytes) + tokens * token_bytes
+
+    def write_seconds(self, size: int) -> float:
+        # The time of a small save is mostly the request, and says little about a large one.
+        if self.saved_bytes < 16 * 2**20:
+            return size / 1e9
+        return self.saved_seconds * size / self.saved_bytes

@@ -1,0 +1,50 @@
+"""Checkpoints that stay on a server whose folder is out of reach, under a few reused names."""
+
+from collections.abc import Callable
+
+from kvchat.backend.checkpoints import ledger
+from kvchat.backend.checkpoints.eviction import next_victim
+from kvchat.backend.checkpoints.marks import put_mark
+from kvchat.backend.checkpoints.records import Place, Space
+from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.tokens import Tokens, token_digest
+
+_REPLACED = "the checkpoint was evicted: only a few are kept on a remote server"
+
+
+def add_remote(
+    store: CheckpointStore,
+    prefix: str,
+    space: Space,
+    place: Place,
+    tokens: Tokens,
+    write: Callable[[str], int],
+) -> None:
+    """Have `write` save under one of the names that start with `prefix`, and note it."""
+    names = [f"{prefix}-{number}.bin" for number in range(store.settings.remote_files)]
+    with store.writing():
+        # The name is given up first: after a failed write nobody knows what it holds.
+        with store.index.transaction() as db:
+            put_mark(db, space, place, tokens)
+            same = "SELECT id FROM checkpoints WHERE key = ? AND digest = ?"
+            for (older,) in db.execute(same, (space.key, token_digest(tokens))).fetchall():
+                ledger.drop(db, older, None)
+            while len(held := ledger.held(db, prefix)) >= len(names):
+                ledger.drop(db, next_victim(held).id, _REPLACED)
+            taken = {row[0] for row in db.execute("SELECT remote_name FROM checkpoints")}
+        name = next(name for name in names if name not in taken)
+        size = write(name)
+        with store.index.transaction() as db:
+            columns = {"size": size, "remote_name": name, "partial": place.partial}
+            added = ledger.insert(db, space.key, tokens, [], ready=True, **columns)
+            ledger.thin_before(db, added, place, store.settings.min_step)
+
+
+def remote_tokens(store: CheckpointStore, checkpoint: int) -> Tokens:
+    with store.index.transaction(write=False) as db:
+        return ledger.tokens_of(db, checkpoint)
+
+
+def forget_remote(store: CheckpointStore, checkpoint: int, fate: str) -> None:
+    with store.index.transaction() as db:
+        ledger.drop(db, checkpoint, fate)

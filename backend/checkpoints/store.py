@@ -1,0 +1,274 @@
+"""The checkpoints of a home: found by their tokens, stored once, and checked before use."""
+
+import sqlite3
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from kvchat.backend.checkpoints import ledger
+from kvchat.backend.checkpoints.budget import Budget, bytes_in, default_budget
+from kvchat.backend.checkpoints.chunks import Piece, checksum, digest
+from kvchat.backend.checkpoints.index import Index
+from kvchat.backend.checkpoints.marks import Marks, put_mark
+from kvchat.backend.checkpoints.packs import Packs, Stored
+from kvchat.backend.checkpoints.records import (
+    DAMAGED,
+    TOO_LARGE,
+    CacheError,
+    Checkpoint,
+    Place,
+    Space,
+)
+from kvchat.backend.checkpoints.slotfile import holds
+from kvchat.backend.checkpoints.stats import CacheStats
+from kvchat.backend.home import Home
+from kvchat.backend.locks import locked
+from kvchat.backend.settings import CacheSettings
+from kvchat.backend.tokens import Tokens, as_tokens, common_length, token_digest
+
+_OWNED = """
+SELECT DISTINCT c.id, c.length FROM marks m JOIN checkpoints c USING (key, digest)
+WHERE m.owner = ? AND m.key = ? AND c.ready AND c.length > ?
+"""
+
+
+class CheckpointStore:
+    def __init__(self, home: Home, settings: CacheSettings) -> None:
+        self.settings = settings
+        self.index = Index(home.checkpoints)
+        self.marks = Marks(self.index)
+        self.packs = Packs(home.checkpoints)
+        # Outside the cache folder, so that deleting the folder cannot let two writers in.
+        self._lock = home.run / "checkpoints.lock"
+
+    @property
+    def limit(self) -> int:
+        chosen = self.settings.budget
+        return default_budget(self.index.folder) if chosen is None else chosen
+
+    def best(
+        self, space: Space, owner: str, tokens: Tokens, longest: int | None = None
+    ) -> Checkpoint | None:
+        """The checkpoint that covers most of `tokens`, among those no longer than `longest`."""
+        with suppress(CacheError, ValueError, TypeError):
+            if self.index.path.exists():
+                with self.index.transaction(write=False) as db:
+                    return _best(db, space, owner, tokens, longest)
+        return None
+
+    def add(
+        self, space: Space, place: Place, tokens: Tokens, source: Path, pieces: Sequence[Piece]
+    ) -> None:
+        """Store the state that `pieces` of `source` make up. Only new chunks are written."""
+        with self.writing() as budget:
+            if sum({piece.digest: piece.length for piece in pieces}.values()) > budget.room():
+                raise CacheError(TOO_LARGE, "Raise cache.budget.")
+            with self.index.transaction() as db:
+                put_mark(db, space, place, tokens)
+                exists = "SELECT 1 FROM checkpoints WHERE key = ? AND digest = ?"
+                if db.execute(exists, (space.key, token_digest(tokens))).fetchone():
+                    return
+                added, novel = _enter(db, space, place, tokens, pieces)
+            budget.enforce(newcomer=added)
+            with self.index.transaction(write=False) as db:
+                if not db.execute(exists, (space.key, token_digest(tokens))).fetchone():
+                    return
+                newest = self.packs.newest(db)
+            # No transaction is open during the copy, so readers never wait for it.
+            places = self.packs.append(newest, source, novel, budget.pack_size)
+            with self.index.transaction() as db:
+                self.packs.commit(db, places)
+                db.execute("UPDATE checkpoints SET ready = 1 WHERE id = ?", (added,))
+                ledger.thin_before(db, added, place, self.settings.min_step)
+
+    def fetch(self, checkpoint: Checkpoint, destination: Path) -> Tokens:
+        """Write a verified state to `destination`, and return its tokens."""
+        try:
+            tokens, _ = self._assemble(checkpoint.id, destination)
+            if tokens is None:
+                # A writer may have moved its chunks. With the lock held, a failure is real.
+                with self.writing():
+                    tokens, lost = self._assemble(checkpoint.id, destination)
+                    if tokens is None:
+                        with self.index.transaction() as db:
+                            ledger.drop(db, checkpoint.id, DAMAGED)
+                            ledger.drop_users_of(db, lost)
+                        raise CacheError(DAMAGED)
+        except OSError as error:
+            raise CacheError(f"the checkpoint could not be unpacked ({error.strerror})") from error
+        self.index.note(
+            "UPDATE checkpoints SET used_at = ? WHERE id = ?", time.time(), checkpoint.id
+        )
+        return tokens
+
+    def release(self, owner: str, tags: Collection[str] | None = None) -> None:
+        """Forget an owner's boundaries, and erase every state that nobody else keeps."""
+        if not self.index.path.exists():
+            return
+        with self.writing() as budget:
+            with self.index.transaction() as db:
+                for table in ("marks", "pins"):
+                    db.executemany(
+                        f"DELETE FROM {table} WHERE owner = ? AND tag = coalesce(?, tag)",
+                        ((owner, tag) for tag in ([None] if tags is None else tags)),
+                    )
+                unused = "SELECT id FROM checkpoints c WHERE NOT EXISTS (SELECT 1 FROM marks m "
+                unused += "WHERE m.key = c.key AND m.digest = c.digest)"
+                for (checkpoint,) in db.execute(unused).fetchall():
+                    ledger.drop(db, checkpoint, None)
+            budget.rewrite()
+
+    def clear(self) -> None:
+        with locked(self._lock):
+            self.index.remove()
+            for path in self.index.folder.glob("*.pack"):
+                path.unlink(missing_ok=True)
+
+    def stats(self) -> CacheStats:
+        if bytes_in(self.index.folder) > self.limit:
+            with suppress(CacheError), self.writing() as budget:
+                budget.enforce()
+        rows = self.index.rows(
+            "SELECT count(*), sum(size) FILTER (WHERE remote_name IS NULL) "
+            "FROM checkpoints WHERE ready"
+        )
+        count, whole = rows[0] if rows else (0, 0)
+        return CacheStats(
+            path=self.index.folder,
+            bytes=bytes_in(self.index.folder),
+            checkpoints=count,
+            budget=self.limit,
+            state_bytes=whole or 0,
+            tokens_saved=int(self.marks.recall("tokens saved") or 0),
+            seconds_saved=float(self.marks.recall("seconds saved") or 0),
+        )
+
+    @contextmanager
+    def writing(self) -> Iterator[Budget]:
+        """Be the only writer, after clearing away what a killed one left."""
+        with locked(self._lock):
+            try:
+                self._mend()
+                yield Budget(self.index, self.packs, self.limit)
+            except OSError as error:
+                with suppress(OSError, CacheError):
+                    self._mend()
+                raise CacheError(f"the cache could not be written ({error.strerror})") from error
+            except (ValueError, TypeError, OverflowError) as error:
+                # SQLite does not notice damage inside a value.
+                self.index.remove()
+                raise CacheError("the cache's index was damaged") from error
+
+    def _mend(self) -> None:
+        with self.index.transaction() as db:
+            unfinished = db.execute("SELECT id FROM checkpoints WHERE NOT ready").fetchall()
+            for (checkpoint,) in unfinished:
+                ledger.drop(db, checkpoint, "saving the checkpoint was cut short")
+            ledger.drop_users_of(db, self.packs.mend(db))
+
+    def _assemble(self, checkpoint: int, destination: Path) -> tuple[Tokens | None, set[int]]:
+        """The state's tokens if all is as it was stored, and the chunks that are not."""
+        try:
+            with self.index.transaction(write=False) as db:
+                query = "SELECT key, checksum FROM checkpoints WHERE id = ? AND ready"
+                key, expected = db.execute(query, (checkpoint,)).fetchone()
+                tokens, ids = ledger.tokens_of(db, checkpoint), ledger.chunk_ids(db, checkpoint)
+                by_id = ledger.chunks_by_id(db, ids)
+            chunks = [by_id[each] for each in ids]
+            if checksum(key, tokens, (chunk.digest for chunk in chunks)) != expected:
+                return None, set()
+            with destination.open("wb") as file:
+                lost = self.copy_checked(chunks, file)
+        except (ValueError, TypeError, LookupError, OverflowError):
+            return None, set()
+        return (tokens if not lost and holds(destination, tokens) else None), lost
+
+    def copy_checked(self, chunks: Sequence[Stored], file: IO[bytes]) -> set[int]:
+        """Write chunks out. Returns those that no longer match their digests."""
+        lost = set()
+        for group, data in self.packs.read(chunks):
+            view = memoryview(data)
+            for chunk in group:
+                start = chunk.start - group[0].start
+                if digest(view[start : start + chunk.length]) != chunk.digest:
+                    lost.add(chunk.id)
+            file.write(data)
+        return lost
+
+
+def _best(
+    db: sqlite3.Connection, space: Space, owner: str, tokens: Tokens, longest: int | None
+) -> Checkpoint | None:
+    best, shared = ledger.longest_prefix(db, space.key, tokens), 0
+    describe = "SELECT length, size, remote_name FROM checkpoints WHERE id = ?"
+    if best is not None:
+        shared = db.execute(describe, (best,)).fetchone()[0]
+    if space.can_cut_back:
+        best, shared = _closest(db, space, owner, tokens, shared, longest) or (best, shared)
+    if best is None:
+        return None
+    length, size, remote_name = db.execute(describe, (best,)).fetchone()
+    return Checkpoint(best, length, shared, size, remote_name)
+
+
+def _closest(
+    db: sqlite3.Connection,
+    space: Space,
+    owner: str,
+    tokens: Tokens,
+    beat: int,
+    longest: int | None = None,
+) -> tuple[int, int] | None:
+    """Of the owner's states, the shortest with the most tokens in common, if more than `beat`."""
+    closest = None
+    rows = db.execute(f"{_OWNED} ORDER BY c.length", (owner, space.key, beat)).fetchall()
+    for checkpoint, length in rows:
+        if beat == len(tokens) or (longest is not None and length > longest):
+            break
+        # Most of a long chat's states part from the prompt at one point, so look there first.
+        peek = "SELECT substr(tokens, ?, 4) FROM contents WHERE id = ?"
+        if as_tokens(db.execute(peek, (4 * beat + 1, checkpoint)).fetchone()[0])[0] != tokens[beat]:
+            continue
+        if (shared := common_length(ledger.tokens_of(db, checkpoint), tokens)) > beat:
+            closest, beat = (checkpoint, shared), shared
+    return closest
+
+
+def _enter(
+    db: sqlite3.Connection, space: Space, place: Place, tokens: Tokens, pieces: Sequence[Piece]
+) -> tuple[int, list[Stored]]:
+    """Enter a checkpoint that is not ready yet. Returns it, and the chunks to be written."""
+    known = {chunk.digest: chunk.id for chunk in _related_chunks(db, space, place.owner, tokens)}
+    last = db.execute("SELECT coalesce(max(id), 0) FROM chunks").fetchone()[0]
+    novel: list[Stored] = []
+    for piece in pieces:
+        if piece.digest not in known:
+            known[piece.digest] = last + len(novel) + 1
+            novel.append(Stored(known[piece.digest], piece.digest, piece.length, 0, piece.start))
+    rows = (chunk[:3] for chunk in novel)
+    db.executemany("INSERT INTO chunks VALUES (?, ?, ?, NULL, NULL, 0, 0)", rows)
+    added = ledger.insert(
+        db,
+        space.key,
+        tokens,
+        [known[piece.digest] for piece in pieces],
+        size=sum(piece.length for piece in pieces),
+        checksum=checksum(space.key, tokens, (piece.digest for piece in pieces)),
+        ready=False,
+        partial=place.partial,
+    )
+    return added, novel
+
+
+def _related_chunks(
+    db: sqlite3.Connection, space: Space, owner: str, tokens: Tokens
+) -> Collection[Stored]:
+    """States share bytes only where they share tokens, so its nearest relatives are enough."""
+    before = _best(db, Space(space.fingerprint, space.scope), owner, tokens, None)
+    relatives = [before.id] if before else []
+    if closest := _closest(db, space, owner, tokens, before.shared if before else 0):
+        relatives.append(closest[0])
+    ids = (each for relative in relatives for each in ledger.chunk_ids(db, relative))
+    return ledger.chunks_by_id(db, ids).values()

@@ -1,0 +1,47 @@
+"""A connected engine, whoever started it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvchat.backend.events import EngineReady
+from kvchat.backend.models.header import ModelHeader
+
+if TYPE_CHECKING:
+    from kvchat.backend.http.api import Api
+
+# Waits until this many slots are all idle, and keeps them so for the length of a block.
+Drain = Callable[[int], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Engine:
+    api: "Api"
+    about: EngineReady
+    # Names the target that led here, for looking up its checkpoints with no engine running.
+    signature: str
+    # Changes when the process does, and with it all that its slots held.
+    instance: str = ""
+    is_llama: bool = True
+    is_own: bool = False
+    model_path: str | None = None
+    header: ModelHeader | None = None
+    template: str = ""
+    build: str = ""
+    fingerprint: dict[str, str] = field(default_factory=dict)
+    # What else decides the last bit of a result, for exact mode.
+    arithmetic: str = ""
+    # The folder of the slots' locks. None for a server that cannot save its state.
+    pool: Path | None = None
+    # Where the engine reads and writes states, if that can be reached from here.
+    slot_dir: Path | None = None
+    slots: int = 1
+    draft_tokens: int = 0
+    token_bytes: int = 0
+
+    @property
+    def can_cut_back(self) -> bool:
+        """Whether a state is still right after its end is removed. Only a dense one is."""
+        return self.header is not None and self.header.family == "dense"

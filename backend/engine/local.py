@@ -1,0 +1,181 @@
+"""Joining a home's engine, or starting it. The caller is first in the home's queue."""
+
+import json
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.checkpoints.staging import Staging
+from kvchat.backend.engine.fingerprint import own_fingerprint, state_format
+from kvchat.backend.engine.fit import state_bytes_per_token
+from kvchat.backend.engine.handle import Drain, Engine
+from kvchat.backend.engine.launch import Launch, batch_size, command, launches
+from kvchat.backend.engine.log import device_in, failure_in, read_log
+from kvchat.backend.engine.spec import EngineSpec
+from kvchat.backend.engine.state import EngineState, Facts, RunFolder, running_engine, stop_engine
+from kvchat.backend.errors import ConnectionLost, EngineError, RequestRefused
+from kvchat.backend.events import EngineReady, Notice, Report, Status
+from kvchat.backend.home import Home, private_folder, private_opener
+from kvchat.backend.http.api import Api
+from kvchat.backend.http.transport import Transport
+
+_POLL_SECONDS = 0.02
+_LOADING = 503
+
+
+class LocalEngines:
+    def __init__(self, home: Home, client: str) -> None:
+        self._home = home
+        self._run = RunFolder(home.run)
+        self._staging = Staging(self._run.staging, client, own=True)
+        self._joined: Engine | None = None
+
+    def join(self, spec: EngineSpec) -> Engine | None:
+        """The running engine, if it is ready and is the one that `spec` asks for."""
+        state = running_engine(self._home)
+        if state is None or state.facts is None or state.signature != spec.signature:
+            return None
+        if self._joined is None or self._joined.instance != state.instance:
+            self._joined = self._handle(spec, state, state.facts)
+        return self._joined
+
+    def ensure(
+        self, spec: EngineSpec, drain: Drain, report: Report, cancel: Cancel, avoid_gpu: bool
+    ) -> Engine:
+        if engine := self.join(spec):
+            return engine
+        state = running_engine(self._home)
+        if state and state.signature == spec.signature:
+            # Whoever started it left before it had loaded.
+            report(Status(f"loading {spec.model.name}"))
+            if engine := self._await(spec, state, cancel):
+                return engine
+        with drain(state.slots if state else 0):
+            stop_engine(self._home)
+        return self._start(spec, report, cancel, avoid_gpu)
+
+    def _start(self, spec: EngineSpec, report: Report, cancel: Cancel, avoid_gpu: bool) -> Engine:
+        report(Status(f"loading {spec.model.name}"))
+        problem = next_step = ""
+        for launch in launches(spec, avoid_gpu):
+            if problem:
+                place = "on the GPU" if launch.on_gpu else "on the CPU"
+                report(Notice(f"{problem} Falling back to the built-in engine {place}."))
+            state = self._spawn(spec, launch)
+            if state and (engine := self._await(spec, state, cancel)):
+                return engine
+            stop_engine(self._home)
+            cause, next_step = failure_in(read_log(self._home.engine_log))
+            problem = f"The {launch.kind} engine could not start {spec.model.name}: {cause}."
+        raise EngineError(problem, f"{next_step} Its log is {self._home.engine_log}.".strip())
+
+    def _spawn(self, spec: EngineSpec, launch: Launch) -> EngineState | None:
+        state = EngineState(
+            instance=secrets.token_hex(8),
+            signature=spec.signature,
+            kind=launch.kind,
+            version=launch.version,
+            model=str(spec.model.path),
+            port=_free_port(),
+            key=secrets.token_urlsafe(32),
+            slots=spec.target.settings.slots,
+            batch_size=batch_size(spec, launch),
+        )
+        slots = private_folder(self._run.staging)
+        job = {
+            "state": asdict(state),
+            "command": command(self._home, spec, launch, state.port, slots),
+            "environment": launch.environment,
+            "idle_seconds": spec.target.settings.idle_seconds,
+        }
+        supervisor = self._detach(json.dumps(job).encode())
+        while supervisor.poll() is None:
+            if (running := running_engine(self._home)) and running.instance == state.instance:
+                return running
+            time.sleep(_POLL_SECONDS)
+        return None
+
+    def _detach(self, job: bytes) -> "subprocess.Popen[bytes]":
+        log = private_folder(self._home.logs) / self._home.engine_log.name
+        with suppress(OSError):
+            log.replace(log.with_suffix(".previous.log"))
+        detached: dict[str, Any] = {"start_new_session": True}
+        if sys.platform == "win32":
+            flags = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+            detached = {"creationflags": flags}
+        module = ["-P", "-m", "kvchat.backend.engine.supervisor", str(self._run.path)]
+        with open(log, "wb", opener=private_opener) as output:
+            supervisor = subprocess.Popen(
+                [sys.executable, *module],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                **detached,
+            )
+        assert supervisor.stdin is not None
+        with suppress(OSError), supervisor.stdin as pipe:
+            pipe.write(job)
+        # Collects its exit status, if it ends before this process does.
+        threading.Thread(target=supervisor.wait, daemon=True).start()
+        return supervisor
+
+    def _await(self, spec: EngineSpec, state: EngineState, cancel: Cancel) -> Engine | None:
+        """Wait for the model to load, and note what the engine says of itself."""
+        api = Api(Transport(state.url, state.key))
+        while (running := running_engine(self._home)) and running.instance == state.instance:
+            cancel.check_stopped()
+            try:
+                facts = self._facts(spec, api, api.props(cancel))
+            except (ConnectionLost, RequestRefused) as error:
+                if isinstance(error, RequestRefused) and error.status != _LOADING:
+                    stop_engine(self._home)
+                    raise
+                time.sleep(_POLL_SECONDS)
+            else:
+                replace(state, facts=facts).write(self._run)
+                return self.join(spec)
+        return None
+
+    def _facts(self, spec: EngineSpec, api: Api, props: dict[str, Any]) -> Facts:
+        log = read_log(self._home.engine_log)
+        context = int(props["default_generation_settings"]["n_ctx"])
+        fingerprint = own_fingerprint(spec, api, log, context)
+        fingerprint["state_format"] = state_format(api, self._staging) or "unknown"
+        template, build = str(props.get("chat_template")), str(props.get("build_info"))
+        return Facts(*device_in(log), context, template, build, fingerprint)
+
+    def _handle(self, spec: EngineSpec, state: EngineState, facts: Facts) -> Engine:
+        settings, header = spec.target.settings, spec.model.header
+        about = (state.kind, facts.context_size, facts.device, facts.gpu_layers, header.family)
+        build = f"{state.kind} {state.version or facts.build}"
+        return Engine(
+            api=Api(Transport(state.url, state.key)),
+            about=EngineReady(spec.model.name, *about),
+            signature=state.signature,
+            instance=state.instance,
+            is_own=True,
+            model_path=str(spec.model.path),
+            header=header,
+            template=facts.template,
+            build=build,
+            fingerprint=facts.fingerprint,
+            arithmetic=f"{build} {facts.device} {facts.gpu_layers} {state.batch_size}",
+            pool=self._run.pool,
+            slot_dir=self._run.staging,
+            slots=state.slots,
+            draft_tokens=0 if settings.speculation == "off" else settings.draft_tokens,
+            token_bytes=state_bytes_per_token(header, settings.kv_type),
+        )
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return int(listener.getsockname()[1])

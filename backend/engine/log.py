@@ -1,0 +1,63 @@
+"""What an engine's log tells that its API does not."""
+
+import re
+from pathlib import Path
+
+_CAUSES = {
+    r"out of (device )?memory|OutOf\w*Memory|failed to allocate|unable to allocate|bad_alloc": (
+        "it ran out of memory",
+        "Lower --ctx-size or engine.gpu_layers, or choose a smaller model.",
+    ),
+    r"unknown (model architecture|pre-tokenizer)": (
+        "it does not know this model's architecture",
+        "Choose another model, or give a newer build with --llama-server.",
+    ),
+    r"cannot take|invalid argument|error while handling argument": (
+        "it refused an argument",
+        "Check engine.extra_args, and that the build is a recent one.",
+    ),
+    r"corrupted or incomplete|error loading model|failed to load model": (
+        "it cannot load the model",
+        "The file may be damaged or incomplete: download it again.",
+    ),
+}
+
+
+def read_log(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def device_in(log: str) -> tuple[str, int]:
+    """The devices in use, and the number of layers on them."""
+    layers = int(_last(r"offloaded (\d+)/\d+ layers", log) or 0)
+    devices = dict.fromkeys(re.findall(r"using device (\S+)", log))
+    return ("+".join(devices), layers) if layers and devices else ("CPU", 0)
+
+
+def state_settings_in(log: str) -> dict[str, str]:
+    """The settings in force, which a wrapper script may have changed from what was asked."""
+    found = {
+        "kv_type": [_last(r"\bK \((\w+)\):", log), _last(r"\bV \((\w+)\):", log)],
+        "flash_attention": [_last(r"flash_attn\s+= (\w+)", log)],
+        "rope": [_last(r"freq_base\s+= (\S+)", log), _last(r"freq_scale\s+= (\S+)", log)],
+    }
+    return {name: "/".join(values) for name, values in found.items() if all(values)}
+
+
+def failure_in(log: str) -> tuple[str, str]:
+    """Why the engine stopped, and what to do about it."""
+    lines = [re.sub(r"^[\d.]+ [A-Z] ", "", line).strip() for line in log.splitlines()]
+    for pattern, (cause, next_step) in _CAUSES.items():
+        for line in lines:
+            if re.search(pattern, line, re.IGNORECASE):
+                return f"{cause} ({line[:200]})", next_step
+    return "; ".join(line[:200] for line in lines[-2:] if line) or "it exited at once", ""
+
+
+def _last(pattern: str, log: str) -> str:
+    # Fitting to memory loads the model on trial first, so only the last mention counts.
+    found = re.findall(pattern, log)
+    return str(found[-1]) if found else ""

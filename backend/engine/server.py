@@ -1,0 +1,221 @@
+"""Connecting to a server that someone else started."""
+
+import json
+import os
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.checkpoints.staging import Staging
+from kvchat.backend.engine.fingerprint import PROBE, adapters, state_format
+from kvchat.backend.engine.fit import state_bytes_per_token
+from kvchat.backend.engine.handle import Drain, Engine
+from kvchat.backend.engine.identity import Model, identify
+from kvchat.backend.engine.target import ServerTarget
+from kvchat.backend.errors import (
+    ConfigError,
+    EngineError,
+    ModelError,
+    Nonsense,
+    RequestRefused,
+)
+from kvchat.backend.events import EngineReady, Notice, Report, Status
+from kvchat.backend.home import Home, write_private
+from kvchat.backend.http.api import Api
+from kvchat.backend.http.transport import Transport
+from kvchat.backend.tokens import digest_of
+
+DEFAULT_KEY_VARIABLE = "KVCHAT_API_KEY"
+_LOADING, _NOT_SUPPORTED = 503, 501
+_LOADING_SECONDS = 600
+
+
+def base_url(target: ServerTarget) -> str:
+    url = target.url if "://" in target.url else f"http://{target.url}"
+    return url.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+
+
+def server_signature(target: ServerTarget) -> str:
+    return digest_of([base_url(target), target.model, target.slot_dir])
+
+
+def server_pool(home: Home, target: ServerTarget) -> Path:
+    return home.run / "servers" / digest_of(base_url(target))
+
+
+class Servers:
+    def __init__(self, home: Home, client: str) -> None:
+        self._home = home
+        self._client = client
+        self._known: dict[ServerTarget, tuple[str, Engine]] = {}
+
+    def knows(self, target: ServerTarget) -> bool:
+        return target in self._known
+
+    def ping(self, target: ServerTarget, cancel: Cancel) -> None:
+        """Raises ConnectionLost unless something answers."""
+        with suppress(RequestRefused, Nonsense):
+            Api(Transport(base_url(target), _key(target), target.timeout)).models(cancel)
+
+    def connect(self, target: ServerTarget, drain: Drain, report: Report, cancel: Cancel) -> Engine:
+        """Asked before each turn, since the server may have been restarted with another model."""
+        if target in self._known:
+            stamp, engine = self._known[target]
+            if not engine.is_llama or _unchanged(engine.api, stamp, cancel):
+                return engine
+        transport = Transport(base_url(target), _key(target), target.timeout)
+        api = Api(transport)
+        props = _props(api, report, cancel)
+        name = target.model
+        if props is None or props.get("role") == "router":
+            listed = _listed(api, name, cancel)
+            name = name or str(listed["id"])
+            api = Api(transport, name)
+            props = props and _props(api, report, cancel)
+        if props is None:
+            engine = _plain(api, target, name or "", listed)
+        else:
+            engine = self._llama(api, target, props, drain, report)
+        self._known[target] = (_stamp(props or {}), engine)
+        return engine
+
+    def _llama(
+        self, api: Api, target: ServerTarget, props: dict[str, Any], drain: Drain, report: Report
+    ) -> Engine:
+        path = str(props.get("model_path") or "")
+        model = self._model(path, report) if api.transport.is_local else None
+        header = model.header if model else None
+        name = Path(str(props.get("model_alias") or path)).name.removesuffix(".gguf")
+        context = props.get("default_generation_settings", {}).get("n_ctx") or target.ctx_size
+        # The media marker is drawn anew at each start, which makes the stamp tell starts apart.
+        instance = _stamp(props) if "media_marker" in props else secrets.token_hex(8)
+        engine = Engine(
+            api=api,
+            about=EngineReady(name, "server", context, family=header.family if header else None),
+            signature=server_signature(target),
+            instance=instance,
+            header=header,
+            template=str(props.get("chat_template") or ""),
+            build=f"server {props.get('build_info')}",
+            arithmetic=str(props.get("build_info")),
+            token_bytes=state_bytes_per_token(header, "f16") if header else 0,
+        )
+        found = self._examine(engine, target, drain)
+        if found is None:
+            report(Notice("This server has no --slot-save-path, so a restart re-reads the chat."))
+            return replace(engine, fingerprint={"weights": model.weights if model else name})
+        reachable = "state_format" in found
+        if target.slot_dir and not reachable:
+            report(
+                Notice(
+                    f"The server's states do not appear in {target.slot_dir}, so only a few are "
+                    "kept, on its side. Give its --slot-save-path as --slot-dir."
+                )
+            )
+        return replace(
+            engine,
+            fingerprint={"weights": model.weights if model else name, **found},
+            pool=server_pool(self._home, target),
+            slot_dir=Path(target.slot_dir).expanduser() if reachable and target.slot_dir else None,
+        )
+
+    def _examine(self, engine: Engine, target: ServerTarget, drain: Drain) -> dict[str, str] | None:
+        """Probe the server, once for each start of it. None if it cannot save."""
+        note = server_pool(self._home, target) / f"{engine.signature}.json"
+        with suppress(OSError, ValueError, TypeError):
+            instance, found = json.loads(note.read_bytes())
+            if instance == engine.instance:
+                return found and dict(found)
+        with drain(1):
+            found = self._probe(engine.api, target)
+        write_private(note, json.dumps([engine.instance, found]).encode())
+        return found
+
+    def _probe(self, api: Api, target: ServerTarget) -> dict[str, str] | None:
+        try:
+            api.erase(0)
+        except RequestRefused as error:
+            if error.status in (_NOT_SUPPORTED, 404):
+                return None
+            raise
+        found = {"probe": digest_of(api.probe(0, PROBE)), "adapters": adapters(api)}
+        folder = Path(target.slot_dir).expanduser() if target.slot_dir else None
+        staging = folder and folder.is_dir() and Staging(folder, self._client, own=False)
+        if staging and (version := state_format(api, staging)):
+            return found | {"state_format": version}
+        return found | {"server": digest_of(api.transport.url)}
+
+    def _model(self, path: str, report: Report) -> Model | None:
+        with suppress(ModelError, OSError):
+            if Path(path).is_file():
+                return identify(self._home, Path(path).absolute(), report)
+        return None
+
+
+def _key(target: ServerTarget) -> str | None:
+    key = os.environ.get(target.api_key_env or DEFAULT_KEY_VARIABLE, "").strip()
+    if target.api_key_env and not key:
+        raise ConfigError(f"{target.api_key_env} is not set.", "Put the server's key in it.")
+    if not (key.isascii() and key.isprintable()):
+        raise ConfigError("The server's key holds characters that no key has.", "Set it again.")
+    return key or None
+
+
+def _props(api: Api, report: Report, cancel: Cancel) -> dict[str, Any] | None:
+    """llama.cpp's description of itself, or None from any other server."""
+    for waited in range(_LOADING_SECONDS):
+        try:
+            props = api.props(cancel)
+        except RequestRefused as error:
+            if error.status != _LOADING or "loading" not in error.problem.lower():
+                return None
+            if not waited:
+                report(Status("waiting for the server to load its model"))
+            cancel.sleep(1)
+        except Nonsense:
+            return None
+        else:
+            return props if isinstance(props.get("default_generation_settings"), dict) else None
+    raise EngineError("The server is still loading its model.", "Read its log, then try again.")
+
+
+def _stamp(props: dict[str, Any]) -> str:
+    return digest_of({name: value for name, value in props.items() if name != "is_sleeping"})
+
+
+def _unchanged(api: Api, stamp: str, cancel: Cancel) -> bool:
+    try:
+        props = api.props(cancel)
+    except RequestRefused:
+        return False
+    return _stamp(props) == stamp and ("media_marker" in props or api.last_task(0) is not None)
+
+
+def _listed(api: Api, name: str | None, cancel: Cancel) -> dict[str, Any]:
+    """The server's entry for the model. With none named: one that is loaded, or the first."""
+    try:
+        models = api.models(cancel)
+    except RequestRefused as error:
+        if name is None or error.status in (401, 403):
+            raise
+        return {}
+    if name:
+        return next((model for model in models if model["id"] == name), {})
+    if not models:
+        raise EngineError("The server lists no model.", "Load one there, or name one with --model.")
+    loaded = (
+        m for m in models if isinstance(s := m.get("status"), dict) and s.get("value") == "loaded"
+    )
+    return next(loaded, models[0])
+
+
+def _plain(api: Api, target: ServerTarget, name: str, listed: dict[str, Any]) -> Engine:
+    reported = listed.get("max_model_len")
+    context = target.ctx_size or (reported if isinstance(reported, int) else None)
+    about = EngineReady(name, "server", context)
+    return Engine(
+        api, about, server_signature(target), is_llama=False, fingerprint={"weights": name}
+    )

@@ -1,0 +1,85 @@
+"""A local target with its names turned into files."""
+
+import shutil
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kvchat.backend.engine.identity import Model, identify, known_model
+from kvchat.backend.engine.target import BUILTIN, INSTALLED, LocalTarget
+from kvchat.backend.errors import ConfigError, EngineError
+from kvchat.backend.events import Report
+from kvchat.backend.gpu.installed import InstalledEngine, installed_engine
+from kvchat.backend.home import Home
+from kvchat.backend.models.resolve import default_model, local_model, resolve_model
+from kvchat.backend.tokens import digest_of
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    target: LocalTarget
+    model: Model
+    draft: Path | None
+    program: Path | None
+    installed: InstalledEngine | None
+
+    @property
+    def signature(self) -> str:
+        """Equal for two specs that one running engine can serve."""
+        settings = asdict(self.target.settings)
+        del settings["idle_seconds"]
+        program = self.program and (self.program, self.program.stat().st_mtime_ns)
+        engine = (self.target.llama_server, program, self.installed and self.installed.server)
+        return digest_of([self.model.weights, self.target.ctx_size, settings, engine])
+
+
+def resolve(home: Home, target: LocalTarget, report: Report) -> EngineSpec:
+    """Find the target's files, downloading what is missing."""
+    program = _program(target)
+    if target.model:
+        path = resolve_model(home, target.model, report)
+    else:
+        path = model_on_disk(home, target) or default_model(home, report)
+    draft = None
+    if target.settings.speculation == "draft":
+        if not target.settings.draft_model:
+            raise ConfigError("Draft speculation needs a draft model.", "Set engine.draft_model.")
+        draft = resolve_model(home, target.settings.draft_model, report)
+    model = identify(home, path, report)
+    return EngineSpec(target, model, draft, program, _installed(home, target))
+
+
+def known_signature(home: Home, target: LocalTarget) -> str | None:
+    """The signature, if it can be had with no download and no hashing."""
+    path = model_on_disk(home, target)
+    if path is None or (model := known_model(home, path)) is None:
+        return None
+    return EngineSpec(target, model, None, _program(target), _installed(home, target)).signature
+
+
+def model_on_disk(home: Home, target: LocalTarget) -> Path | None:
+    if (path := local_model(home, target.model)) or target.model or not target.last_model:
+        return path
+    return Path(target.last_model) if Path(target.last_model).is_file() else None
+
+
+def _program(target: LocalTarget) -> Path | None:
+    if target.llama_server is None or target.llama_server in (BUILTIN, INSTALLED):
+        return None
+    if found := shutil.which(str(Path(target.llama_server).expanduser())):
+        return Path(found).absolute()
+    raise EngineError(
+        f"There is no program at {target.llama_server}.",
+        f"Give the path of a llama-server build, or `--llama-server {BUILTIN}`.",
+    )
+
+
+def _installed(home: Home, target: LocalTarget) -> InstalledEngine | None:
+    if target.llama_server not in (None, INSTALLED):
+        return None
+    installed = installed_engine(home)
+    if installed is None and target.llama_server == INSTALLED:
+        raise EngineError(
+            "No engine has been installed.",
+            f"Run `kvchat engine install`, or use `--llama-server {BUILTIN}`.",
+        )
+    return installed

@@ -1,0 +1,131 @@
+"""The files through which every kvchat process finds a home's engine."""
+
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from kvchat.backend.checkpoints.staging import sweep
+from kvchat.backend.home import Home, write_private
+from kvchat.backend.locks import POLL_SECONDS, is_held
+
+_STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def state(self) -> Path:
+        return self.path / "engine.json"
+
+    @property
+    def lock(self) -> Path:
+        """Held by the supervisor for as long as it lives."""
+        return self.path / "engine.lock"
+
+    @property
+    def clients(self) -> Path:
+        return self.path / "clients"
+
+    @property
+    def staging(self) -> Path:
+        return self.path / "staging"
+
+    @property
+    def pool(self) -> Path:
+        return self.path / "pool"
+
+    @property
+    def records(self) -> Path:
+        """What each slot holds. These are a chat's tokens, so they go when the engine does."""
+        return self.pool / "records"
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What an engine said of itself once it was up."""
+
+    device: str
+    gpu_layers: int
+    context_size: int
+    template: str
+    build: str
+    fingerprint: dict[str, str]
+
+
+@dataclass(frozen=True)
+class EngineState:
+    instance: str
+    signature: str
+    kind: str
+    version: str
+    model: str
+    port: int
+    key: str
+    slots: int
+    batch_size: int
+    supervisor_pid: int = 0
+    pid: int = 0
+    facts: Facts | None = None
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def write(self, run: RunFolder) -> None:
+        write_private(run.state, json.dumps(asdict(self)).encode())
+
+
+def read_state(run: RunFolder) -> EngineState | None:
+    try:
+        values = json.loads(run.state.read_bytes())
+        return EngineState(**values | {"facts": values["facts"] and Facts(**values["facts"])})
+    except (OSError, ValueError, TypeError, LookupError):
+        return None
+
+
+def running_engine(home: Home) -> EngineState | None:
+    run = RunFolder(home.run)
+    state = read_state(run)
+    return state if state and is_held(run.lock) else None
+
+
+def stop_engine(home: Home) -> bool:
+    """Stop the home's engine, and wait until it is gone. False if none was running."""
+    run = RunFolder(home.run)
+    deadline = time.monotonic() + _STOP_SECONDS
+    # A supervisor that is just starting holds the lock a moment before it writes its state.
+    while (state := read_state(run)) is None and is_held(run.lock) and time.monotonic() < deadline:
+        time.sleep(POLL_SECONDS)
+    if state is None:
+        return False
+    was_running = is_held(run.lock)
+    _end(state.supervisor_pid, str(run.path), deadline)
+    # A supervisor that was killed outright leaves its state, and on some systems its engine.
+    _end(state.pid, str(run.staging), deadline)
+    if not is_held(run.lock):
+        run.state.unlink(missing_ok=True)
+        shutil.rmtree(run.records, ignore_errors=True)
+        sweep(run.staging, run.clients)
+    return was_running
+
+
+def _end(pid: int, argument: str, deadline: float) -> None:
+    """End a process, if its command line shows that the id is still that of ours."""
+    import psutil
+
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if not any(part.rstrip(os.sep) == argument for part in process.cmdline()):
+            return
+        process.terminate()
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                process.kill()
+                return
+            time.sleep(POLL_SECONDS)

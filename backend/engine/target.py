@@ -1,0 +1,37 @@
+"""What a chat asks to run on."""
+
+from dataclasses import dataclass
+
+from kvchat.backend.settings import EngineSettings
+
+# Values of `llama_server` that name one of kvchat's own engines in place of a program.
+BUILTIN, INSTALLED = "builtin", "installed"
+# The version of the slot files that the built-in engine writes and reads.
+BUILTIN_STATE_FORMAT = "4"
+
+
+@dataclass(frozen=True)
+class LocalTarget:
+    """An engine that kvchat starts. With no model, the default one is used."""
+
+    model: str | None
+    settings: EngineSettings
+    ctx_size: int | None = None
+    llama_server: str | None = None
+    # With no model chosen: the file that the chat last ran on, to use before any download.
+    last_model: str | None = None
+
+
+@dataclass(frozen=True)
+class ServerTarget:
+    """A server that someone else started."""
+
+    url: str
+    model: str | None = None
+    slot_dir: str | None = None
+    api_key_env: str | None = None
+    timeout: float = 600.0
+    ctx_size: int | None = None
+
+
+Target = LocalTarget | ServerTarget

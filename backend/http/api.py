@@ -1,0 +1,117 @@
+"""The calls that kvchat makes. All but `chat` and `models` are llama.cpp's own."""
+
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+from urllib.parse import urlencode
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.errors import ConnectionLost, Nonsense, RequestRefused
+from kvchat.backend.http.chunks import Chunk, parse_chunk
+from kvchat.backend.http.transport import Transport
+from kvchat.backend.tokens import Tokens, as_tokens
+
+
+class Api:
+    def __init__(self, transport: Transport, model: str | None = None) -> None:
+        self.transport = transport
+        # A router wants the model named in every call, slot calls included.
+        self._named = {"model": model} if model else {}
+        self._query = f"?{urlencode(self._named)}" if model else ""
+
+    def models(self, cancel: Cancel | None = None) -> list[dict[str, Any]]:
+        answer = self.transport.call("/v1/models", cancel=cancel)
+        listed = _field(answer, "data", list | None) or []
+        return [entry for entry in listed if isinstance(entry, dict) and "id" in entry]
+
+    def chat(self, body: dict[str, Any], cancel: Cancel) -> Generator[Chunk, None, None]:
+        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        return self._stream("/v1/chat/completions", body, cancel)
+
+    def props(self, cancel: Cancel | None = None) -> dict[str, Any]:
+        answer = self.transport.call(f"/props{self._query}", cancel=cancel)
+        return answer if isinstance(answer, dict) else {}
+
+    def render(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
+        answer = self._post("/apply-template", messages=messages, chat_template_kwargs=arguments)
+        return str(_field(answer, "prompt", str))
+
+    def tokenize(self, text: str) -> Tokens:
+        answer = self._post("/tokenize", content=text, add_special=True, parse_special=True)
+        try:
+            return as_tokens(_field(answer, "tokens", list))
+        except (TypeError, OverflowError):
+            raise Nonsense(answer) from None
+
+    def prefill(
+        self, slot: int, tokens: Tokens, reuse: bool, cancel: Cancel
+    ) -> Generator[Chunk, None, None]:
+        """Read `tokens`. Once the stream ends, the slot holds exactly those."""
+        body = {"prompt": tokens.tolist(), "n_predict": 0, "id_slot": slot, "cache_prompt": reuse}
+        body |= {"stream": True, "return_progress": True, "temperature": 0}
+        return self._stream("/completion", body, cancel)
+
+    def clear(self, slot: int) -> None:
+        """Empty a slot. `erase` leaves older engines' own checkpoints, which then get used."""
+        self._post("/completion", prompt=[0, 1], n_predict=0, id_slot=slot, cache_prompt=False)
+
+    def probe(self, slot: int, text: str) -> list[float]:
+        """The log-probabilities of the likeliest tokens after `text`, read from nothing."""
+        options = {"n_predict": 1, "n_probs": 8, "temperature": 0, "cache_prompt": False}
+        answer = self._post("/completion", prompt=text, id_slot=slot, **options)
+        try:
+            best = answer["completion_probabilities"][0]["top_logprobs"]
+            return [round(entry["logprob"], 3) for entry in best]
+        except (KeyError, IndexError, TypeError):
+            raise Nonsense(answer) from None
+
+    def save(self, slot: int, name: str) -> tuple[int, int]:
+        """Write the slot to a file. Returns its tokens and bytes."""
+        answer = self._post(f"/slots/{slot}?action=save", filename=name)
+        return _field(answer, "n_saved", int), _field(answer, "n_written", int)
+
+    def restore(self, slot: int, name: str) -> int:
+        """Read the slot from a file. Returns its tokens."""
+        answer = self._post(f"/slots/{slot}?action=restore", filename=name)
+        return int(_field(answer, "n_restored", int))
+
+    def erase(self, slot: int) -> None:
+        self._post(f"/slots/{slot}?action=erase")
+
+    def last_task(self, slot: int) -> int | None:
+        """A number that changes whenever anyone uses the slot, if the server tells it."""
+        try:
+            return int(self.transport.call(f"/slots{self._query}")[slot]["id_task"])
+        except (RequestRefused, LookupError, TypeError, ValueError):
+            return None
+
+    def adapters(self) -> list[tuple[str, float]]:
+        try:
+            listed = self.transport.call(f"/lora-adapters{self._query}")
+            return [(str(entry["path"]), float(entry["scale"])) for entry in listed]
+        except (RequestRefused, LookupError, TypeError, ValueError):
+            return []
+
+    def _post(self, path: str, **body: object) -> Any:
+        return self.transport.call(path, body | self._named)
+
+    def _stream(
+        self, path: str, body: dict[str, Any], cancel: Cancel
+    ) -> Generator[Chunk, None, None]:
+        ended = False
+        with closing(self.transport.stream(path, body | self._named, cancel)) as events:
+            for event in events:
+                chunk = parse_chunk(event)
+                ended = ended or chunk.done or chunk.finish_reason is not None
+                yield chunk
+        if not ended:
+            raise ConnectionLost(
+                "The server's answer stopped before its end.",
+                "Read its log. Some servers do this when the chat is longer than their context.",
+            )
+
+
+def _field(answer: object, name: str, kind: Any) -> Any:
+    if not isinstance(answer, dict) or not isinstance(answer.get(name), kind):
+        raise Nonsense(answer)
+    return answer.get(name)

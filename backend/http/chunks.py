@@ -1,0 +1,97 @@
+"""One shape for the stream events of every server."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from kvchat.backend.errors import Nonsense
+from kvchat.backend.http.sse import DONE
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """None means that this event does not say."""
+
+    text: str = ""
+    reasoning: str = ""
+    logprobs: tuple[float, ...] = ()
+    finish_reason: str | None = None
+    done: bool = False
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
+    # How far the prompt has been read, cached tokens included.
+    position: int | None = None
+    seconds: float | None = None
+    generated: int | None = None
+    tokens_per_second: float | None = None
+    drafted: int | None = None
+    accepted: int | None = None
+
+
+def parse_chunk(event: dict[str, Any]) -> Chunk:
+    if DONE in event:
+        return Chunk(done=True)
+    if progress := _part(event, "prompt_progress"):
+        return Chunk(
+            prompt_tokens=_count(progress, "total"),
+            cached_tokens=_count(progress, "cache"),
+            position=_count(progress, "processed"),
+            seconds=(_number(progress, "time_ms") or 0) / 1000,
+        )
+    choices = event.get("choices") or [{}]
+    if not isinstance(choices, list) or not isinstance(choice := choices[0], dict):
+        raise Nonsense(event)
+    delta, usage, timings = _part(choice, "delta"), _part(event, "usage"), _part(event, "timings")
+    prompt, cached = _prompt_counts(usage, timings)
+    return Chunk(
+        text=_text(delta, "content"),
+        reasoning=_text(delta, "reasoning_content") or _text(delta, "reasoning"),
+        logprobs=_logprobs(_part(choice, "logprobs").get("content")),
+        finish_reason=_text(choice, "finish_reason") or None,
+        done=event.get("stop") is True,
+        prompt_tokens=prompt,
+        cached_tokens=cached,
+        generated=_count(usage, "completion_tokens") or _count(timings, "predicted_n"),
+        tokens_per_second=_number(timings, "predicted_per_second"),
+        drafted=_count(timings, "draft_n"),
+        accepted=_count(timings, "draft_n_accepted"),
+    )
+
+
+def _prompt_counts(usage: dict[str, Any], timings: dict[str, Any]) -> tuple[int | None, int | None]:
+    cached, evaluated = _count(timings, "cache_n"), _count(timings, "prompt_n")
+    if cached is not None and evaluated is not None:
+        return cached + evaluated, cached
+    prompt = _count(usage, "prompt_tokens")
+    cached = _count(_part(usage, "prompt_tokens_details"), "cached_tokens")
+    # SGLang has reported more cached tokens than the prompt has, which tells nothing.
+    return prompt, None if prompt is None or (cached or 0) > prompt else cached
+
+
+def _part(parent: dict[str, Any], name: str) -> dict[str, Any]:
+    value = parent.get(name)
+    return value if isinstance(value, dict) else {}
+
+
+def _text(parent: dict[str, Any], name: str) -> str:
+    value = parent.get(name)
+    if value is not None and not isinstance(value, str):
+        raise Nonsense({name: value})
+    return value or ""
+
+
+def _number(parent: dict[str, Any], name: str) -> float | None:
+    value = parent.get(name)
+    return value if isinstance(value, int | float) and 0 <= value < 2**53 else None
+
+
+def _count(parent: dict[str, Any], name: str) -> int | None:
+    number = _number(parent, name)
+    return None if number is None else int(number)
+
+
+def _logprobs(entries: object) -> tuple[float, ...]:
+    if not isinstance(entries, list):
+        return ()
+    values = (entry.get("logprob") for entry in entries if isinstance(entry, dict))
+    return tuple(v for v in values if isinstance(v, int | float) and -math.inf < v < math.inf)

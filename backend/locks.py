@@ -1,0 +1,75 @@
+"""File locks. The system drops one when its holder dies, so none is ever left stale."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from kvchat.backend.home import private_folder
+
+POLL_SECONDS = 0.01
+# A new file is unlocked for an instant, and must not be taken for an abandoned one.
+_GRACE_SECONDS = 5
+
+
+def try_lock(path: Path) -> BaseFileLock | None:
+    private_folder(path.parent)
+    lock = FileLock(path, mode=0o600, thread_local=False)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        return None
+    return lock
+
+
+def wait_for_lock(path: Path) -> BaseFileLock:
+    while (lock := try_lock(path)) is None:
+        time.sleep(POLL_SECONDS)
+    return lock
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    lock = wait_for_lock(path)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_held(path: Path) -> bool:
+    if not path.exists():
+        return False
+    if lock := try_lock(path):
+        lock.release()
+    return lock is None
+
+
+class Presence:
+    """A locked file that tells other processes that its maker is still there."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.name = name or os.urandom(6).hex()
+        self._path = folder / self.name
+        self._lock = wait_for_lock(self._path)
+
+    def close(self) -> None:
+        self._lock.release()
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def present(folder: Path) -> list[str]:
+    """The sorted names of the living in a folder of `Presence` files. The dead are removed."""
+    living = []
+    for path in sorted(folder.glob("*")):
+        with suppress(OSError):
+            age = time.time() - path.stat().st_mtime
+            if is_held(path):
+                living.append(path.name)
+            elif age > _GRACE_SECONDS:
+                path.unlink()
+    return living

@@ -1,0 +1,95 @@
+"""How to begin reading a prompt: from the slot, from a checkpoint, or from nothing."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from kvchat.backend.checkpoints.records import Checkpoint, Place
+from kvchat.backend.tokens import Tokens, common_length
+
+# This few tokens are quicker to read than any state is to restore.
+NEGLIGIBLE = 8
+# From this length a message is worth a state of its own, for retries.
+LONG_MESSAGE = 64
+# The engine keeps a way back to this many tokens before the end of each request.
+ENGINE_REWIND = 4
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a slot is known to hold."""
+
+    key: str
+    tokens: Tokens
+    owner: str
+    scope: str | None = None
+    # Whether it came from disk, with no reply made since.
+    restored: bool = False
+    # Whether anything at all was read since the restore.
+    untouched: bool = False
+    # Tokens of a reply may follow. This is where the request that made them began.
+    reply_from: int | None = None
+    reply_length: int = 0
+    # Where these tokens belong, while they have not been saved.
+    unsaved: Place | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    # "step back" happens as the next request parts from the slot; "rewind" is its own request.
+    action: Literal["keep", "step back", "rewind", "restore", "cold"]
+    position: int
+
+
+COLD = Plan("cold", 0)
+
+
+def from_slot(
+    held: Held | None, key: str, target: Tokens, can_cut_back: bool, ends_in_reply: bool = False
+) -> Plan:
+    """What the slot alone can give towards holding exactly `target`."""
+    if held is None or held.key != key:
+        return COLD
+    common = common_length(held.tokens, target)
+    if held.reply_from is None and common == len(held.tokens):
+        return Plan("keep", common)
+    if can_cut_back:
+        return Plan("keep", common) if common > NEGLIGIBLE else COLD
+    # Any other state goes back only within its last request, by the engine's own means.
+    if held.reply_from is None or common < max(held.reply_from, 1):
+        return COLD
+    # Part of a reply could be just what the slot holds, so that is read again from before it.
+    if common < len(target) and not (ends_in_reply and common == len(held.tokens)):
+        return Plan("step back", common)
+    # Older engines abort when they land on a point of their own with nothing left to read.
+    common = min(common, len(held.tokens) - 1)
+    if common <= held.reply_from or common == len(held.tokens) - ENGINE_REWIND:
+        return COLD
+    return Plan("rewind", common)
+
+
+def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
+    """Restore if that spares reading old history, or much of the message after `boundary`."""
+    if checkpoint is None:
+        return slot
+    gain = checkpoint.shared - slot.position
+    if slot.action == "cold":
+        worthwhile = gain > 0
+    else:
+        worthwhile = gain > (NEGLIGIBLE if slot.position < boundary else LONG_MESSAGE // 2)
+    return Plan("restore", checkpoint.shared) if worthwhile else slot
+
+
+def retry_point(prompt: Tokens, next_boundary: Tokens | None) -> int:
+    """How much of an answered prompt to save for retries. The boundary should build on it."""
+    point = len(prompt) - 1
+    if next_boundary is not None:
+        common = common_length(prompt, next_boundary)
+        point = min(point, common) if common > len(prompt) - NEGLIGIBLE else point
+    return point - 1 if point == len(prompt) - ENGINE_REWIND else point
+
+
+def step_size(tokens_per_second: float | None, seconds: float) -> int:
+    """Tokens for one request. Between requests the slot is known, so work can stop there."""
+    if tokens_per_second is None:
+        return 128
+    return min(max(int(tokens_per_second * seconds) // 64 * 64, 64), 8192)

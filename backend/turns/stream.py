@@ -1,0 +1,106 @@
+"""Asking for a reply, and turning its stream into events."""
+
+import time
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.engine.handle import Engine
+from kvchat.backend.events import CacheSource, Counts, Delta, Report
+from kvchat.backend.http.chunks import Chunk
+from kvchat.backend.turns.prompts import Prompts
+from kvchat.backend.turns.thread import Outcome, Sampling, Thread
+
+# Shorter than this, a repeat of the old text could be chance.
+_ECHO_LENGTH = 12
+
+
+@dataclass(frozen=True)
+class Request:
+    thread: Thread
+    sampling: Sampling
+    outcome: Outcome
+    report: Report
+    cancel: Cancel
+    # When the engine was ready.
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def continues(self) -> bool:
+        return self.thread.turns[-1].role == "assistant"
+
+    @property
+    def is_first(self) -> bool:
+        """Whether there is no older text: a new chat's system prompt is new too."""
+        return self.thread.conditions is None and len(self.thread.turns) == 1
+
+
+def split_counts(prompt: int, reused: int, old: int, source: CacheSource) -> Counts:
+    """The counts, given that the first `old` tokens were there before this message."""
+    reprocessed = max(min(old, prompt) - reused, 0)
+    new = prompt - reused - reprocessed
+    return Counts(prompt, reused, reprocessed, new, source if reused else "none")
+
+
+def stream_reply(
+    engine: Engine, request: Request, options: dict[str, Any], observe: Callable[[Chunk], None]
+) -> None:
+    """Stream into the request's outcome, showing `observe` every chunk first."""
+    outcome, earlier = request.outcome, request.outcome.completion_tokens or 0
+    echo = request.thread.turns[-1].text if request.continues else ""
+    with closing(engine.api.chat(_body(engine, request) | options, request.cancel)) as chunks:
+        for chunk in chunks:
+            observe(chunk)
+            text = chunk.text
+            if echo and text:
+                # Some servers open a continuation with the text that is already there.
+                text, echo = text.removeprefix(echo) if len(echo) >= _ECHO_LENGTH else text, ""
+            _record(outcome, chunk, earlier)
+            if text or chunk.reasoning:
+                if outcome.ttft_ms is None:
+                    outcome.ttft_ms = (time.monotonic() - request.started) * 1000
+                outcome.text.append(text)
+                outcome.reasoning.append(chunk.reasoning)
+                speed = outcome.tokens_per_second
+                request.report(Delta(text, chunk.reasoning, outcome.completion_tokens, speed))
+    _fill_in_times(request)
+
+
+def _body(engine: Engine, request: Request) -> dict[str, Any]:
+    prompts, sampling = Prompts(engine), request.sampling
+    body = {"messages": prompts.messages(request.thread), "seed": sampling.seed}
+    body |= sampling.samplers
+    if sampling.max_tokens:
+        body["max_tokens"] = sampling.max_tokens
+    if sampling.logprobs:
+        body |= {"logprobs": True, "top_logprobs": 1}
+    if arguments := prompts.arguments(request.thread):
+        body["chat_template_kwargs"] = request.outcome.template_arguments = arguments
+    if engine.is_llama:
+        body |= {"return_progress": True, "timings_per_token": True}
+    elif request.continues:
+        body |= {"continue_final_message": True, "add_generation_prompt": False}
+    return body
+
+
+def _record(outcome: Outcome, chunk: Chunk, earlier: int) -> None:
+    outcome.logprobs += chunk.logprobs
+    outcome.finish_reason = chunk.finish_reason or outcome.finish_reason
+    if chunk.generated:
+        outcome.completion_tokens = earlier + chunk.generated
+        # The first token is timed with the prompt, so one token has no speed.
+        if chunk.generated > 1 and chunk.tokens_per_second:
+            outcome.tokens_per_second = chunk.tokens_per_second
+    if chunk.drafted is not None:
+        outcome.drafted_tokens, outcome.accepted_tokens = chunk.drafted, chunk.accepted
+
+
+def _fill_in_times(request: Request) -> None:
+    outcome, elapsed = request.outcome, time.monotonic() - request.started
+    if outcome.ttft_ms is None:
+        outcome.ttft_ms = elapsed * 1000
+    elif outcome.tokens_per_second is None and (outcome.completion_tokens or 0) > 1:
+        generating = max(elapsed - outcome.ttft_ms / 1000, 1e-6)
+        outcome.tokens_per_second = ((outcome.completion_tokens or 0) - 1) / generating
