@@ -1,1 +1,50 @@
-"""Chat trees, their store, and the conversation that drives an engine."""
+"""Chat trees, their store, and the conversation that drives an engine.
+
+The names here are kvchat's Python API. They load on first use, to keep start-up quick.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from kvchat.backend.errors import Cancelled, ContextOverflow, KvchatError
+    from kvchat.backend.events import Counts, Delta
+    from kvchat.sessions.conversation import Conversation
+    from kvchat.sessions.model import Attachment, Chat, ChatSummary, Message, Run, SearchHit
+    from kvchat.sessions.settings import ChatSettings
+    from kvchat.sessions.tree import Tree
+    from kvchat.sessions.workspace import Workspace
+
+__all__ = [
+    "Attachment",
+    "Cancelled",
+    "Chat",
+    "ChatSettings",
+    "ChatSummary",
+    "ContextOverflow",
+    "Conversation",
+    "Counts",
+    "Delta",
+    "KvchatError",
+    "Message",
+    "Run",
+    "SearchHit",
+    "Tree",
+    "Workspace",
+]
+_MODULES = (
+    "backend.errors",
+    "backend.events",
+    "sessions.settings",
+    "sessions.model",
+    "sessions.tree",
+    "sessions.workspace",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module in _MODULES if name in __all__ else ():
+            if found := getattr(import_module(f"kvchat.{module}"), name, None):
+                return found
+        raise AttributeError(name)

@@ -15,7 +15,7 @@ from kvchat.sessions.validation import build, table, unknown_name
 
 @dataclass(frozen=True)
 class ServerProfile:
-    url: str = setting("", "The server's address, with or without `/v1`.")
+    url: str = setting("", "The server's address, with or without `/v1`.", url=True)
     api_key_env: str | None = setting(None, "The environment variable that holds its key.")
     model: str | None = setting(None, "The model to ask for. Default: the first that it lists.")
     slot_dir: str | None = setting(None, "Its `--slot-save-path`, as seen from here.")

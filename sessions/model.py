@@ -78,7 +78,6 @@ class Message:
 class Chat:
     id: str = field(default_factory=new_id)
     title: str = ""
-    # Also the date that the model's template is told, so that midnight changes no prompt.
     created_at: float = field(default_factory=time.time)
     updated_at: float = field(default_factory=time.time)
     active_message_id: str | None = None

@@ -24,13 +24,18 @@ class ChatSettings:
 
     model: str | None = setting(None, "A GGUF path, a Hugging Face name or a catalogue name.")
     server: str | None = setting(None, "The name of a `[servers.NAME]` profile.")
-    url: str | None = setting(None, "A running server to use in place of kvchat's engine.")
+    url: str | None = setting(
+        None, "A running server to use in place of kvchat's engine.", url=True
+    )
     slot_dir: str | None = setting(None, "That server's `--slot-save-path`, as seen from here.")
     llama_server: str | None = setting(None, "Your own llama-server program, for kvchat to start.")
     ctx_size: int | None = setting(
         None, "Context in tokens. Default: the model's, up to 32,768, fitted to memory.", least=64
     )
     system: str | None = setting(None, "The system prompt.")
+    date: str | None = setting(
+        None, "The date that the model is told. Default: the day that the chat began.", date=True
+    )
     exact: bool | None = setting(None, "Bit-identical replies whatever the cache holds.")
     thinking: bool | None = setting(None, "Whether a reasoning model thinks first.")
     seed: int | None = setting(

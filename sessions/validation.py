@@ -3,8 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import Field, fields
+from datetime import date
 from types import UnionType
 from typing import Any, TypeVar, get_args
+from urllib.parse import urlsplit
 
 from kvchat.backend.errors import ConfigError
 from kvchat.backend.units import parse_bytes
@@ -19,12 +21,15 @@ _EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", st
 def build(kind: type[T], values: Mapping[str, object], prefix: str = "") -> T:
     """An instance of a settings class. Text is converted; a wrong name or value is refused."""
     known = {field.name: field for field in fields(kind)}  # type: ignore[arg-type]
-    checked = {}
-    for name, value in values.items():
-        if name not in known:
-            raise unknown_name(prefix + name, [prefix + other for other in known])
-        checked[name] = _checked(known[name], value, prefix + name)
-    return kind(**checked)
+    check_names(kind, values, prefix)
+    return kind(**{name: _checked(known[name], v, prefix + name) for name, v in values.items()})
+
+
+def check_names(kind: Any, names: Iterable[str], prefix: str = "") -> None:
+    known = [prefix + field.name for field in fields(kind)]
+    for name in names:
+        if prefix + name not in known:
+            raise unknown_name(prefix + name, known)
 
 
 def table(value: object, name: str) -> dict[str, Any]:
@@ -55,7 +60,13 @@ def _checked(field: Field[Any], value: object, name: str) -> object:
         expected = _EXPECTED.get(kind, "a list of text")  # type: ignore[arg-type]
         expected = 'a size such as "5GB"' if limits.get("size") else expected
         raise ConfigError(f"{name} cannot be {value!r}.", f"Give {expected}.") from None
-    if "choices" in limits and result not in limits["choices"]:
+    if limits.get("url") and not _is_address(result):
+        # The value is left out of the message: it may hold a key.
+        hint = "Give http://HOST:PORT, and put any key in KVCHAT_API_KEY."
+        raise ConfigError(f"{name} must be an HTTP address with no key or query in it.", hint)
+    if limits.get("date") and not _is_date(result):
+        hint = "Write it as YYYY-MM-DD."
+    elif "choices" in limits and result not in limits["choices"]:
         hint = f"Choose among {', '.join(limits['choices'])}."
     elif "least" in limits and result < limits["least"]:
         hint = f"The least is {limits['least']:,}."
@@ -64,6 +75,22 @@ def _checked(field: Field[Any], value: object, name: str) -> object:
     else:
         return result
     raise ConfigError(f"{name} cannot be {value!r}.", hint)
+
+
+def _is_address(text: str) -> bool:
+    try:
+        parts = urlsplit(text if "://" in text else f"http://{text}")
+        is_plain = not (parts.query or "@" in parts.netloc or parts.port == 0)
+    except ValueError:
+        return False
+    return is_plain and parts.scheme in ("http", "https") and bool(parts.hostname)
+
+
+def _is_date(text: str) -> bool:
+    try:
+        return date.fromisoformat(text).isoformat() == text
+    except ValueError:
+        return False
 
 
 def _converted(kind: object, value: object) -> Any:
@@ -76,8 +103,8 @@ def _converted(kind: object, value: object) -> Any:
         if math.isfinite(number := float(str(value))):
             return number
     elif kind is str:
-        if isinstance(value, str):
-            return value
+        if isinstance(value, str | date):
+            return str(value)
     elif isinstance(value, str):
         import shlex
 

@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from kvchat.backend.engine.state import stop_engine
 from kvchat.backend.home import Home
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -18,4 +19,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "home"))
     # Tiny models gain nothing from more threads, and stall when cores are shared.
     monkeypatch.setenv("KVCHAT_ENGINE_THREADS", "1")
-    return Home.locate()
+    monkeypatch.setenv("KVCHAT_ENGINE_IDLE_SECONDS", "30")
+    located = Home.locate()
+    yield located
+    stop_engine(located)

@@ -1,5 +1,6 @@
 """The `kvchat` command. Each subcommand's module loads only when it is used."""
 
+import io
 import os
 import sys
 from importlib import import_module
@@ -88,8 +89,8 @@ def _run() -> int:
         status = kvchat.main(standalone_mode=False)
         sys.stdout.flush()
     except click.ClickException as error:
-        error.message = printable(error.message)
-        error.show()
+        error.show(shown := io.StringIO())
+        click.echo(printable(shown.getvalue()), err=True, nl=False)
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return INTERRUPTED

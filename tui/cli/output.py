@@ -4,12 +4,13 @@ import json
 import shutil
 import sys
 import time
-from types import TracebackType
+from typing import Self
 
 import click
 
 from kvchat.backend.events import Background, Notice, Reading, Status
-from kvchat.backend.units import format_bytes, format_seconds
+from kvchat.backend.units import format_bytes, format_count, format_seconds
+from kvchat.sessions.model import Run
 from kvchat.tui.printable import one_line, printable
 
 _REDRAW_SECONDS = 0.1
@@ -20,13 +21,38 @@ def say(text: str = "") -> None:
     click.echo(printable(text))
 
 
-def note(text: str) -> None:
-    click.echo(printable(text), err=True)
+def note(text: str, dim: bool = False) -> None:
+    click.secho(printable(text), err=True, dim=dim or None)
+
+
+def print_table(rows: list[tuple[str, str]], width: int = 0) -> None:
+    width = width or max(len(name) for name, _ in rows)
+    for name, value in rows:
+        say(f"{name.replace('_', ' '):{width}}  {value}")
 
 
 def print_json(value: object) -> None:
     # Escaping all but ASCII also keeps control characters off the terminal.
     click.echo(json.dumps(value, indent=2))
+
+
+def counts_line(run: Run) -> str:
+    counts = run.counts
+    source = " from disk" if counts.cache_source == "disk" else ""
+    parts = [
+        f"{format_count(counts.reused_tokens)} reused{source}",
+        f"{format_count(counts.reprocessed_tokens)} reprocessed",
+        f"{format_count(counts.new_tokens)} new",
+    ]
+    if counts.miss_reason:
+        parts[1] += f" ({counts.miss_reason})"
+    if run.ttft_ms is not None:
+        parts.append(f"{format_seconds(run.ttft_ms / 1000)} to first token")
+    if run.tokens_per_second:
+        parts.append(f"{run.tokens_per_second:,.1f} tok/s")
+    if run.drafted_tokens and run.accepted_tokens is not None:
+        parts.append(f"{run.accepted_tokens / run.drafted_tokens:.0%} of drafts accepted")
+    return " · ".join(parts)
 
 
 def describe(event: object) -> str | None:
@@ -55,10 +81,10 @@ class Progress:
         self._drawn = False
         self._shown_at = 0.0 if self._live else time.monotonic()
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+    def __exit__(self, *error: object) -> None:
         self.clear()
 
     def __call__(self, event: object) -> None:

@@ -1,0 +1,51 @@
+"""A real save, restart and restore, to tell whether resuming works with a model and server."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.engine.handle import Engine
+from kvchat.backend.turns.idle import Errand
+from kvchat.backend.turns.plan import NEGLIGIBLE
+from kvchat.backend.turns.thread import Outcome, Sampling, Turn
+from kvchat.sessions.events import Listener
+from kvchat.sessions.settings import ChatSettings
+
+if TYPE_CHECKING:
+    from kvchat.sessions.workspace import Workspace
+
+_QUESTION = "The key to shed {} is under the blue pot, beside the second step. Where is it?"
+
+
+@dataclass(frozen=True)
+class Checkup:
+    engine: Engine
+    resumes: bool
+    detail: str
+
+
+def check_resuming(workspace: "Workspace", settings: ChatSettings, listener: Listener) -> Checkup:
+    """Nothing is stored: the trial's checkpoints go when the workspace closes."""
+    conversation, backend, cancel = workspace.new_chat(settings), workspace.backend, Cancel()
+    target, sampling = conversation.target(), Sampling(seed=1, max_tokens=8)
+    thread = conversation.thread(None).then(
+        Turn("user", _QUESTION.format(conversation.chat.id), "q")
+    )
+    first, second = Outcome(), Outcome()
+    backend.reply(target, thread, sampling, first, listener, cancel)
+    thread = thread.then(Turn("assistant", "".join(first.text), "a", "".join(first.reasoning)))
+    saved = backend.attend(target, Errand(thread, "finish"), listener, cancel)
+    engine = backend.engine(target, listener, cancel)
+    if saved.problem:
+        return Checkup(engine, False, f"nothing was saved: {saved.problem}")
+    backend.restart(target, listener, cancel)
+    thread = replace(thread, conditions=first.conditions).then(Turn("user", "And the step?", "r"))
+    backend.reply(target, thread, sampling, second, listener, cancel)
+    counts = second.counts
+    resumes = counts.cache_source == "disk" and (counts.reprocessed_tokens or 0) <= NEGLIGIBLE
+    step = "restarted the engine" if engine.is_own else "emptied the server's slot"
+    detail = f"saved {saved.tokens:,} tokens, {step}, reused {counts.reused_tokens}"
+    detail += f", reprocessed {counts.reprocessed_tokens}"
+    return Checkup(
+        engine, resumes, f"{detail} ({counts.miss_reason})" if counts.miss_reason else detail
+    )

@@ -1,0 +1,212 @@
+"""A home's chats and engine, for one process."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Self
+
+from kvchat.backend.checkpoints.stats import CacheStats
+from kvchat.backend.errors import Cancelled, KvchatError
+from kvchat.backend.events import ignore
+from kvchat.backend.home import Home
+from kvchat.sessions.activities import Activities
+from kvchat.sessions.config import Config, load_config, remember
+from kvchat.sessions.conversation import Conversation
+from kvchat.sessions.events import Listener
+from kvchat.sessions.model import Chat, ChatRecord
+from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.store.chats import Store
+from kvchat.sessions.targets import first_settings, with_flags
+from kvchat.sessions.threads import message_of_tag
+
+if TYPE_CHECKING:
+    from kvchat.backend.checkpoints.store import CheckpointStore
+    from kvchat.backend.service import Backend
+    from kvchat.sessions.formats.importer import ImportResult
+
+
+class Workspace:
+    """Close it, or use `with`: that is when the last reply's state is saved."""
+
+    def __init__(self, home: Home | Path | str | None = None, config: Config | None = None) -> None:
+        self.home = (
+            Home.under(Path(home)) if isinstance(home, Path | str) else home or Home.locate()
+        )
+        self.config = config or load_config(self.home)
+        self.store = Store(self.home)
+        self.activities = Activities()
+        self._conversations: dict[str, Conversation] = {}
+        self._backend: Backend | None = None
+        self._deleted: set[str] = set()
+        self._guard = threading.Lock()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @cached_property
+    def checkpoints(self) -> "CheckpointStore":
+        from kvchat.backend.checkpoints.store import CheckpointStore
+
+        return CheckpointStore(self.home, self.config.cache)
+
+    @property
+    def backend(self) -> "Backend":
+        from kvchat.backend.service import Backend
+
+        with self._guard:
+            if self._backend is None:
+                self._backend = Backend(self.home, self.checkpoints)
+            return self._backend
+
+    # Chats
+
+    def new_chat(self, settings: ChatSettings | None = None) -> Conversation:
+        """It is stored with its first message."""
+        chat = Chat(settings=first_settings(settings or ChatSettings(), self.config))
+        return self._open(ChatRecord(chat, ()), stored=False)
+
+    def open_chat(self, chat: str, settings: ChatSettings | None = None) -> Conversation:
+        """The chat whose id starts with `chat`. `settings` beat those that it remembers."""
+        known = chat if chat in self._conversations else self.store.find(chat)
+        conversation = self._conversations.get(known) or self._open(self.store.load(known), True)
+        if settings and settings.chosen():
+            flagged = with_flags(settings, conversation.chat.settings, self.config)
+            conversation.chat = replace(conversation.chat, settings=flagged)
+        return conversation
+
+    def add_fork(self, record: ChatRecord, source_id: str) -> Conversation:
+        record = replace(record, chat=replace(record.chat, updated_at=time.time()))
+        self.store.add_chat(record)
+        marks, ids = self.checkpoints.marks, {"", *(message.id for message in record.messages)}
+        if self._conversations[source_id].chat.cache_scope is None:
+            tags = [tag for tag in marks.tags(source_id) if message_of_tag(tag) in ids]
+            marks.share(source_id, record.chat.id, tags)
+        return self._open(record, stored=True)
+
+    def delete_chat(self, chat_id: str) -> ChatRecord:
+        """The result is what `restore_chat` takes. The checkpoints go when the workspace closes."""
+        self.activities.stop(chat_id, wait=True)
+        record = self.store.load(chat_id)
+        self.store.delete_chat(chat_id)
+        self._conversations.pop(chat_id, None)
+        self._deleted.add(chat_id)
+        return record
+
+    def restore_chat(self, record: ChatRecord) -> None:
+        self.store.add_chat(record)
+        self._deleted.discard(record.chat.id)
+
+    # Models, engine and cache
+
+    def needs_setup(self, settings: ChatSettings) -> bool:
+        """Whether this is a first run: nothing is chosen, and nothing has been fetched."""
+        chosen = settings.over(self.config.chat)
+        if chosen.model or chosen.url or chosen.server:
+            return False
+        from kvchat.backend.models.resolve import local_model
+
+        return not any(local_model(self.home, name) for name in (None, "smollm2-135m"))
+
+    def choose_model(self, name: str) -> None:
+        """Make this the model of new chats."""
+        remember(self.home, "model", name)
+        self.config = replace(self.config, chat=ChatSettings(model=name).over(self.config.chat))
+
+    def stop_engine(self) -> bool:
+        from kvchat.backend.engine.state import stop_engine
+
+        return stop_engine(self.home)
+
+    def cache_stats(self) -> CacheStats:
+        return self.checkpoints.stats()
+
+    def clear_cache(self) -> None:
+        if self._backend:
+            self._backend.finish_saves()
+        self.checkpoints.clear()
+
+    # Files
+
+    def import_files(
+        self,
+        sources: Sequence[Path | BinaryIO],
+        listener: Listener = ignore,
+        model: str | None = None,
+        confirm: Callable[[str], bool] | None = None,
+    ) -> "ImportResult":
+        """`model` is for bundles, and `confirm` is asked before an engine is installed for one."""
+        from kvchat.sessions.transfer import import_files
+
+        result = import_files(self, sources, listener, model, confirm)
+        for chat_id in self._conversations.keys() & set(result.chat_ids):
+            self._conversations[chat_id].refresh()
+        return result
+
+    def export_file(self, chat_ids: Sequence[str], format: str, out: Path | None) -> None:
+        from kvchat.sessions.transfer import export_file
+
+        export_file(self.store, chat_ids, format, out)
+
+    def export_bundle(
+        self,
+        chat_id: str,
+        out: Path,
+        listener: Listener = ignore,
+        settings: ChatSettings | None = None,
+    ) -> int:
+        """Write a chat with its checkpoints, warming it first if need be. Returns their number."""
+        from kvchat.sessions.bundles import export_bundle
+
+        return export_bundle(self.open_chat(chat_id, settings), out, listener)
+
+    # Closing
+
+    def close(self, listener: Listener = ignore) -> None:
+        """Stop all replies, finish saving, and erase the checkpoints of what was deleted."""
+        if self._closed:
+            return
+        self._closed = True
+        try:
+            self.activities.stop(wait=True)
+            for conversation in list(self._conversations.values()):
+                with suppress(KvchatError, Cancelled):
+                    conversation.save(listener)
+        finally:
+            try:
+                self._close_backend()
+            finally:
+                self.store.close()
+
+    def _close_backend(self) -> None:
+        if self._backend:
+            for chat_id in self._deleted:
+                self._backend.forget(chat_id)
+            self._backend.close()
+        trimmed = [each for each in self._conversations.values() if each.lost_messages]
+        if not (self._backend or self._deleted or trimmed):
+            return
+        from kvchat.backend.turns.records import forget_owner
+
+        for chat_id in [*self._deleted, *(each.chat.id for each in trimmed)]:
+            forget_owner(self.home.run, chat_id)
+        with suppress(KvchatError):
+            marks = self.checkpoints.marks
+            # Also what a killed process left: it had no time to erase what it deleted.
+            for owner in (marks.owners() | self._deleted) - self.store.chat_ids():
+                self.checkpoints.release(owner)
+            for each in trimmed:
+                each.refresh()
+                left = {"", *(message.id for message in each.tree)}
+                gone = [tag for tag in marks.tags(each.chat.id) if message_of_tag(tag) not in left]
+                self.checkpoints.release(each.chat.id, gone)
+
+    def _open(self, record: ChatRecord, stored: bool) -> Conversation:
+        return self._conversations.setdefault(record.chat.id, Conversation(self, record, stored))

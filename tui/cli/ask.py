@@ -1,0 +1,243 @@
+"""`kvchat ask`: one turn, for scripts and pipes."""
+
+import os
+import select
+import stat
+import sys
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from kvchat.backend.errors import ContextOverflow, KvchatError
+from kvchat.backend.events import Delta, SaveState
+from kvchat.sessions.model import Attachment, Message, Run
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.cli.options import chat_options, json_option
+from kvchat.tui.cli.output import Progress, counts_line, note, print_json
+from kvchat.tui.printable import printable
+
+if TYPE_CHECKING:
+    from kvchat.sessions.conversation import Conversation
+
+_MOST_PIPED_BYTES = 80_000_000
+_PIPE_PATIENCE_SECONDS = 3
+_OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the latest turns"}
+
+
+@click.command()
+@click.argument("words", nargs=-1, metavar="[TEXT]")
+@click.option("--chat", metavar="CHAT", help="Go on in this chat.")
+@click.option("--at", metavar="MESSAGE", help="The message that the new one follows, or `root`.")
+@click.option("--retry", is_flag=True, help="Ask for another reply to the last user message.")
+@click.option("--continue", "extend", is_flag=True, help="Continue a reply that was cut off.")
+@click.option(
+    "--attach",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    help="Add a text, code or PDF file. May be repeated.",
+)
+@click.option(
+    "--overflow",
+    type=click.Choice(list(_OVERFLOW)),
+    help="If the chat outgrows the context: summarise its older turns, or leave them out.",
+)
+@click.option("--logprobs", is_flag=True, help="Add each token's log-probability to the JSON.")
+@json_option
+@chat_options
+def ask(
+    words: tuple[str, ...],
+    chat: str | None,
+    at: str | None,
+    retry: bool,
+    extend: bool,
+    attach: tuple[Path, ...],
+    overflow: str | None,
+    logprobs: bool,
+    as_json: bool,
+    settings: ChatSettings,
+) -> None:
+    """Send one message and print the reply. Piped input is added to TEXT."""
+    again = "--retry" if retry else "--continue" if extend else None
+    if chat is None and (again or at not in (None, "root")):
+        raise click.UsageError(f"{again or '--at'} needs --chat. `kvchat list` shows the chats.")
+    if again and (words or attach or (retry and extend) or at == "root"):
+        raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
+    text = "" if again else _with_piped(" ".join(words), bool(words or attach))
+    if not (again or text.strip() or attach):
+        raise click.UsageError("Give the message as TEXT, or pipe it in.")
+    attachments = _attachments(attach)
+    from kvchat.sessions.workspace import Workspace
+
+    with Workspace() as workspace, _Printer(as_json) as printer:
+        conversation = workspace.open_chat(chat, settings) if chat else workspace.new_chat(settings)
+        if not again:
+            after = None if at == "root" else at or conversation.chat.active_message_id
+            at = conversation.post(text, attachments, after).id
+        try:
+            _announce(conversation, attachments, printer)
+            reply = _answer(conversation, at, extend, overflow, logprobs, printer)
+        except KvchatError as error:
+            raise _with_way_back(error, conversation, posted=not again) from error
+        printer.end(conversation, reply)
+        # The reply is out. A state that cannot be saved costs the next turn time, and no more.
+        with suppress(KvchatError):
+            conversation.save(printer)
+
+
+def result_fields(chat_id: str, reply: Message) -> dict[str, Any]:
+    run = reply.run or Run()
+    fields = {
+        "chat_id": chat_id,
+        "user_message_id": reply.parent_id,
+        "message_id": reply.id,
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "finish_reason": run.finish_reason,
+        **asdict(run.counts),
+        "completion_tokens": run.completion_tokens,
+        "ttft_ms": run.ttft_ms and round(run.ttft_ms, 1),
+        "tokens_per_second": run.tokens_per_second and round(run.tokens_per_second, 2),
+        "model": run.model,
+        "seed": run.seed,
+        "drafted_tokens": run.drafted_tokens,
+        "accepted_tokens": run.accepted_tokens,
+    }
+    return fields if run.logprobs is None else fields | {"logprobs": run.logprobs}
+
+
+class _Printer(Progress):
+    """Streams the reply to stdout, and all else to stderr."""
+
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+        self._last = "\n"
+        self._thinking = False
+
+    def __call__(self, event: object) -> None:
+        if isinstance(event, Delta):
+            self._write(event)
+        elif isinstance(event, SaveState) and event.state == "unsaved":
+            note(f"This turn's state was not saved: {event.reason}.")
+        else:
+            super().__call__(event)
+
+    def __exit__(self, *error: object) -> None:
+        self.clear()
+        with suppress(OSError):
+            self._end_line()
+
+    def end(self, conversation: "Conversation", reply: Message) -> None:
+        self.clear()
+        self._end_line()
+        if self._as_json:
+            print_json(result_fields(conversation.chat.id, reply))
+        elif reply.run and (sys.stderr.isatty() or reply.run.counts.miss_reason):
+            note(f"chat {conversation.chat.id} · {counts_line(reply.run)}", dim=True)
+
+    def _write(self, delta: Delta) -> None:
+        self.clear()
+        if self._as_json:
+            return
+        if delta.reasoning and sys.stderr.isatty():
+            click.secho(printable(delta.reasoning), err=True, nl=False, dim=True)
+            self._thinking = True
+        if delta.text:
+            if self._thinking:
+                note("\n")
+                self._thinking = False
+            sys.stdout.write(printable(delta.text))
+            sys.stdout.flush()
+            self._last = delta.text[-1]
+
+    def _end_line(self) -> None:
+        if self._last != "\n":
+            self._last = "\n"
+            click.echo()
+
+
+def _answer(
+    conversation: "Conversation",
+    at: str | None,
+    extend: bool,
+    overflow: str | None,
+    logprobs: bool,
+    printer: _Printer,
+) -> Message:
+    if extend:
+        return conversation.extend(at, printer, logprobs)
+    try:
+        return conversation.retry(at, printer, logprobs)
+    except ContextOverflow as error:
+        printer.clear()
+        if (overflow := overflow or _offer(error)) is None:
+            raise
+    path = conversation.tree.path(at and conversation.resolve(at)) or conversation.path()
+    conversation.select(next(each.id for each in reversed(path) if each.role == "user"))
+    shorten = conversation.compact if overflow == "compact" else conversation.keep_latest
+    shorten(printer)
+    printer.clear()
+    done = "summarised" if overflow == "compact" else "left out"
+    note(f"The chat outgrew the context, so its older turns were {done}. They are still stored.")
+    return conversation.reply(printer, logprobs)
+
+
+def _offer(error: ContextOverflow) -> str | None:
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return None
+    note(error.problem + "".join(f"\n  {name}: {what}" for name, what in _OVERFLOW.items()))
+    choices = click.Choice([*_OVERFLOW, "cancel"])
+    choice: str = click.prompt("Make room", default="compact", type=choices, err=True)
+    return None if choice == "cancel" else choice
+
+
+def _with_way_back(error: KvchatError, conversation: "Conversation", posted: bool) -> KvchatError:
+    command, leaf = f"kvchat ask --chat {conversation.chat.id}", conversation.leaf
+    if leaf and leaf.status == "interrupted" and leaf.run and leaf.run.error:
+        return KvchatError(error.problem, f"The text so far is kept: {command} --continue")
+    kept = f"\nYour message is kept: {command} --retry" if posted else ""
+    return KvchatError(error.problem, error.next_step + kept)
+
+
+def _attachments(paths: tuple[Path, ...]) -> list[Attachment]:
+    if not paths:
+        return []
+    from kvchat.sessions.attachments import read_attachment
+
+    return [read_attachment(path) for path in paths]
+
+
+def _announce(conversation: "Conversation", files: list[Attachment], printer: _Printer) -> None:
+    """Tell what each file costs before it is read."""
+    if files:
+        conversation.start_engine(printer)
+        printer.clear()
+    for file in files:
+        count, estimated = conversation.count_tokens(file.text)
+        note(f"{file.name}: {'about ' if estimated else ''}{count:,} tokens")
+
+
+def _with_piped(text: str, optional: bool) -> str:
+    if sys.stdin is None or sys.stdin.isatty() or (optional and not _has_input()):
+        return text
+    if not (raw := sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)):
+        return text
+    if len(raw) > _MOST_PIPED_BYTES:
+        raise KvchatError("The piped input is over the limit of 80 MB.", "Send it in parts.")
+    from kvchat.sessions.decoding import decode_text
+
+    piped = decode_text(raw, "The piped input").rstrip("\n")
+    return f"{text}\n\n{piped}" if text and piped else text or piped
+
+
+def _has_input() -> bool:
+    """A pipe is always waited for. A socket is often just a parent's idle stdin."""
+    try:
+        if not stat.S_ISSOCK(os.fstat(sys.stdin.fileno()).st_mode):
+            return True
+        return bool(select.select([sys.stdin], [], [], _PIPE_PATIENCE_SECONDS)[0])
+    except (OSError, ValueError):
+        return True

@@ -1,0 +1,89 @@
+"""`kvchat cache` and `kvchat warm`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import click
+
+from kvchat.backend.errors import KvchatError
+from kvchat.backend.home import Home
+from kvchat.backend.units import format_bytes, format_seconds
+from kvchat.sessions.config import load_config
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.cli.options import chat_options, json_option
+from kvchat.tui.cli.output import Progress, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from kvchat.backend.checkpoints.store import CheckpointStore
+
+
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def cache(context: click.Context, as_json: bool) -> None:
+    """Show what the checkpoints take on disk, and what they have saved."""
+    if context.invoked_subcommand:
+        return
+    stats = _store().stats()
+    deduplicated = max(stats.state_bytes - stats.bytes, 0)
+    if as_json:
+        print_json(asdict(stats) | {"path": str(stats.path), "deduplicated_bytes": deduplicated})
+        return
+    saved = f"{stats.tokens_saved:,} tokens not read again"
+    print_table(
+        [
+            ("folder", str(stats.path)),
+            ("size", f"{format_bytes(stats.bytes)} of a {format_bytes(stats.budget)} budget"),
+            ("checkpoints", f"{stats.checkpoints:,}"),
+            ("deduplication", f"saved {format_bytes(deduplicated)}"),
+            ("so far", f"{saved}, about {format_seconds(stats.seconds_saved)} of waiting"),
+        ]
+    )
+
+
+@cache.command()
+def clear() -> None:
+    """Delete every checkpoint. Chats stay, and are read again when they are next used."""
+    store = _store()
+    size = store.stats().bytes
+    store.clear()
+    say(f"Freed {format_bytes(size)}.")
+
+
+@click.command()
+@click.argument("chat")
+@json_option
+@chat_options
+def warm(chat: str, as_json: bool, settings: ChatSettings) -> None:
+    """Read a chat now, so that going on or branching later is instant."""
+    from kvchat.sessions.workspace import Workspace
+
+    with Workspace() as workspace, Progress() as progress:
+        conversation = workspace.open_chat(chat, settings)
+        tally = conversation.warm(progress)
+        progress.clear()
+        if tally.problem and not tally.checkpoints:
+            raise KvchatError(
+                f"No checkpoint could be made: {tally.problem}.", "`kvchat doctor` tells more."
+            )
+        if as_json:
+            print_json(
+                {
+                    "chat_id": conversation.chat.id,
+                    "tokens": tally.tokens,
+                    "evaluated_tokens": tally.evaluated,
+                    "checkpoints": tally.checkpoints,
+                    "warning": tally.problem,
+                }
+            )
+            return
+        say(f"Read {tally.evaluated:,} tokens. The chat has {tally.checkpoints:,} checkpoints.")
+        if tally.problem:
+            say(f"Its end has none: {tally.problem}.")
+
+
+def _store() -> "CheckpointStore":
+    from kvchat.backend.checkpoints.store import CheckpointStore
+
+    home = Home.locate()
+    return CheckpointStore(home, load_config(home).cache)
