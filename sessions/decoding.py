@@ -7,7 +7,7 @@ from kvchat.sessions.errors import InputError
 
 SAMPLE_BYTES = 8192
 # An error handler that reads whatever is not UTF-8 as Windows-1252, for text read in pieces.
-WINDOWS_FALLBACK = "kvchat.windows-1252"
+_WINDOWS_FALLBACK = "kvchat.windows-1252"
 
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
 _MARKS = (
@@ -33,15 +33,15 @@ def sniff_encoding(head: bytes) -> str:
     if head[:3] == b"\0\0\0" and any(head) and not any(head[::4]):
         return "utf-32-be"
     even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 20 >= len(head) > 1 and min(even, odd) * 4 < max(even, odd):
+    if max(even, odd) >= max(2, len(head) / 20) and min(even, odd) * 4 < max(even, odd):
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"
 
 
 def make_decoder(encoding: str) -> codecs.IncrementalDecoder:
     """A decoder that never fails."""
-    codecs.register_error(WINDOWS_FALLBACK, _as_windows)
-    errors = WINDOWS_FALLBACK if encoding.startswith("utf-8") else "replace"
+    codecs.register_error(_WINDOWS_FALLBACK, _as_windows)
+    errors = _WINDOWS_FALLBACK if encoding.startswith("utf-8") else "replace"
     return codecs.getincrementaldecoder(encoding)(errors)
 
 
@@ -52,10 +52,10 @@ def _as_windows(error: UnicodeError) -> tuple[str, int]:
 
 def is_binary(head: bytes) -> bool:
     """Whether the start of a file is something other than text."""
-    encoding = sniff_encoding(head)
-    sample = make_decoder(encoding).decode(head[:SAMPLE_BYTES])
     if head.startswith(_SIGNATURES):
         return True
+    encoding = sniff_encoding(head)
+    sample = make_decoder(encoding).decode(head[:SAMPLE_BYTES])
     odd = len(_CONTROLS.findall(sample))
     if not encoding.startswith("utf-8"):
         odd += sample.count("\ufffd")

@@ -169,7 +169,7 @@ class _Walk:
                 call if call.id else replace(call, id=f"call_{message_id}_{place}")
                 for place, call in enumerate(node.tool_calls)
             ),
-            (node.tool_call_id or self._open_call()) if node.role == "tool" else None,
+            self._answered_call(node) if node.role == "tool" else None,
             self._first_kept(node) if node.role == "summary" else None,
             Run(model=node.model) if node.model and node.role == "assistant" else None,
         )
@@ -183,8 +183,10 @@ class _Walk:
         repeat = self._repeats[base] = self._repeats.get(base, -1) + 1
         return digest(base, str(repeat)) if repeat else base
 
-    def _open_call(self) -> str | None:
-        """For a result that names no call: results answer the calls above them, in order."""
+    def _answered_call(self, node: Node) -> str | None:
+        """Results that name no call answer the calls above them, in order."""
+        if node.tool_call_id is not None:
+            return node.tool_call_id or None
         for answered, (_, message) in enumerate(reversed(self._path[-_MOST_RESULTS:])):
             if message.role != "tool":
                 calls = message.tool_calls

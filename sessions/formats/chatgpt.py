@@ -12,18 +12,23 @@ from kvchat.sessions.formats.values import (
     key_of,
     moment,
     parsed,
+    role_of,
     string,
     table,
     tables,
 )
-from kvchat.sessions.model import Role, ToolCall
+from kvchat.sessions.model import ToolCall
 
-_ROLES: dict[str, Role] = {r: r for r in ("system", "user", "assistant", "tool")}
 # Notes to the model or to the page, which were never messages.
 _UNSEEN = ("reasoning_recap", "model_editable_context")
 _OLD_CITATION = re.compile(r" ?【[^【】†\n]{0,40}†[^【】\n]*】")
 _SPAN = re.compile("( ?)\ue200([^\ue200\ue201]*)\ue201")
 _STRAY_MARKS = re.compile("[\ue200-\ue206]")
+
+
+def _opens(record: Json) -> bool:
+    nodes = map(table, table(record, "mapping").values())
+    return record.get("mapping") == {} or any("message" in node for node in nodes)
 
 
 def _read(record: Json) -> Outline:
@@ -49,7 +54,7 @@ def _read(record: Json) -> Outline:
 
 
 def _add(outline: Outline, key: str, parent: str | None, message: Json, model: str) -> None:
-    role = _ROLES.get(string(table(message, "author").get("role")))
+    role = role_of(table(message, "author").get("role"))
     body, metadata = table(message, "content"), table(message, "metadata")
     content = _content(body)
     if body.get("content_type") == "user_editable_context":
@@ -112,4 +117,4 @@ def _visible_part(span: re.Match[str]) -> str:
     return span[1] + payload.partition("\ue202")[0] if kind in ("url", "link_title") else ""
 
 
-FORMAT = single("ChatGPT", lambda record: "mapping" in record, _read)
+FORMAT = single("ChatGPT", _opens, _read)

@@ -10,13 +10,13 @@ from kvchat.sessions.formats.values import (
     flag,
     key_of,
     moment,
+    role_of,
     string,
     table,
     tables,
 )
 from kvchat.sessions.model import Role
 
-_ROLES: dict[str, Role] = {"human": "user", "user": "user", "assistant": "assistant"}
 _UNSUPPORTED = re.compile(
     r"\n?```\nThis block is not supported on your current device yet\.\n```\n?"
 )
@@ -38,7 +38,7 @@ def _read(record: Json) -> Outline:
     for message in map(table, array(record["chat_messages"])):
         # Older exports have no parent links, and their order is all there is.
         parent = key_of(message.get("parent_message_uuid", last))
-        key, role = key_of(message.get("uuid")), _ROLES.get(string(message.get("sender")))
+        key, role = key_of(message.get("uuid")), role_of(message.get("sender"))
         if role is None:
             last = outline.link(key, parent, UNREADABLE).key
         else:

@@ -13,7 +13,7 @@ from kvchat.sessions.formats.assemble import assemble
 from kvchat.sessions.formats.detect import ACCEPTED
 from kvchat.sessions.formats.identity import ChatIds
 from kvchat.sessions.formats.outline import Restored
-from kvchat.sessions.formats.reader import FileReader, Found, NotChats, Skipped
+from kvchat.sessions.formats.reader import FileReader, Found, NotChats
 from kvchat.sessions.formats.sources import (
     READ_ERRORS,
     Place,
@@ -88,11 +88,13 @@ class _Import:
         ids = ChatIds(self._stored)
         self._show_progress(source.place)
         for entry in FileReader(source):
-            self._recognised = True
-            if isinstance(entry, Skipped):
-                self._skip(entry.reason, entry.where)
-            else:
+            if isinstance(entry, Found):
+                self._recognised = True
                 self._take(entry, ids, source.place)
+            elif entry.error is not None:
+                self._fail(replace(source.place, label=entry.where), entry.error)
+            else:
+                self._skip(entry.reason, entry.where)
             self._show_progress(source.place)
 
     def _take(self, found: Found, ids: ChatIds, place: Place) -> None:
@@ -150,12 +152,14 @@ class _Import:
         if errors := self._failures or self._others:
             more = f" Nor can {len(errors) - 1:,} more be imported." if errors[1:] else ""
             return InputError(errors[0].problem + more, errors[0].next_step)
+        if self._skipped:
+            return InputError(" ".join(self._result().warnings), "Export or download it again.")
         return InputError("Found no files that could hold chats.", ACCEPTED)
 
     def _result(self) -> ImportResult:
         warnings = [str(error) for error in self._failures[:_MOST_FAILURES_LISTED]]
         counts = self._skipped + self._left_out
-        counts["More files that cannot be imported"] = len(self._failures) - len(warnings)
+        counts["More that cannot be imported"] = len(self._failures) - len(warnings)
         counts[_OTHER_FILES] = len(self._others)
         for reason, count in (+counts).items():
             examples = self._examples.get(reason, [])

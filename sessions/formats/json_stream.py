@@ -22,9 +22,12 @@ _LARGE = 4 * _CHUNK
 # A fault this near the end of what has been read may only be a token cut in two.
 _TOKEN = 16
 _MOST_FAULTS = 10_000
+_MOST_COMMAS = 32
 # Joined files leave marks between records, and some editors leave padding at the end.
 _GAP = re.compile(r"[\s,\ufeff\x00\x1a\x1e]*")
 _LINE_START = re.compile(r"(?<=[\r\n])[ \t\ufeff]?[{\[]")
+_LINE_END = re.compile(r"[\r\n]")
+_CLOSER = re.compile(r",\s*[}\]]")
 _OPENING = re.compile(r'\{\s{0,80}"[^"]{0,80}"')
 _COLON = re.compile(r"[\s:]*")
 _decode = json.JSONDecoder(strict=False).raw_decode
@@ -41,6 +44,7 @@ class Item:
 class Fault:
     line: int
     cut_off: bool
+    array: int = 0
 
 
 class _Damage(Exception):
@@ -79,7 +83,11 @@ class JsonStream:
 
     def _top_value(self, first: str) -> Iterator[Item | Fault]:
         if first != "{":
-            raise _Damage(cut_off=False)
+            # Comments and code fences lose nothing. Nor does the end of an array that was damaged.
+            if not self._text.startswith(("//", "#", "```", "]"), self._at):
+                yield self._fault(_Damage(cut_off=False))
+            self._seek(_LINE_END)
+            return
         try:
             yield Item(self._value(_LARGE), 0)
         except _Large:
@@ -90,14 +98,14 @@ class JsonStream:
         self._at += 1
         while (first := self._peek()) != "]":
             if not first:
-                yield self._fault(_Damage(cut_off=True))
+                yield self._fault(_Damage(cut_off=True), self._arrays)
                 return
             try:
                 yield Item(self._value(), self._arrays)
             except _Damage as damage:
                 if not (opening := _OPENING.match(self._text, self._at)):
                     raise
-                yield self._fault(damage)
+                yield self._fault(damage, self._arrays)
                 if not (yield from self._resume(opening[0])):
                     return
         self._at += 1
@@ -106,7 +114,8 @@ class JsonStream:
         """Go on at the next chat that opens like the damaged one. Returns whether there is one."""
         pattern = re.compile(re.escape(opening) + r"|(?<=[\r\n])[{\[]")
         while self._seek(pattern):
-            if self._text[self._at] == "[":
+            # A record that starts a line needs no array around it.
+            if self._text[self._at - 1] in "\r\n":
                 break
             try:
                 if self._is_chat(value := self._value()):
@@ -142,6 +151,7 @@ class JsonStream:
 
     def _value(self, most: int | None = None) -> Any:
         """Decode the value that starts here. On failure the position does not move."""
+        mended = 0
         while True:
             try:
                 value, end = _decode(self._text, self._at)
@@ -150,9 +160,14 @@ class JsonStream:
                     self._at = end
                     return value
             except json.JSONDecodeError as error:
-                short = error.pos >= len(self._text) - _TOKEN or "Unterminated" in error.msg
-                if self._ended or not short:
-                    raise _Damage(cut_off=short) from None
+                if mended < _MOST_COMMAS and self._drop_trailing_comma(error.pos):
+                    mended += 1
+                    continue
+                near_end = error.pos >= len(self._text) - _TOKEN
+                in_string = "Unterminated" in error.msg
+                if self._ended or not (near_end or in_string):
+                    closed = near_end and self._text[error.pos :].rstrip().endswith(("}", "]"))
+                    raise _Damage(cut_off=in_string or (near_end and not closed)) from None
             except (ValueError, RecursionError):
                 raise _Damage(cut_off=False) from None
             held = len(self._text) - self._at
@@ -163,6 +178,15 @@ class JsonStream:
                 raise InputError(f"It holds a record of over {limit}.", "Split that chat.")
             # Doubling keeps the repeated attempts linear.
             self._read(max(_CHUNK, min(held, MAX_RECORD_CHARACTERS + 1 - held)))
+
+    def _drop_trailing_comma(self, fault: int) -> bool:
+        """Files edited by hand have them. Python points at the comma or past it, by version."""
+        comma = self._text.rfind(",", self._at, fault + 1)
+        closer = _CLOSER.match(self._text, comma) if comma >= 0 else None
+        if closer is None or closer.end() <= fault:
+            return False
+        self._text = f"{self._text[:comma]} {self._text[comma + 1 :]}"
+        return True
 
     def _peek(self, gap: re.Pattern[str] = _GAP) -> str:
         """Skip to the next character that means something. Empty at the end of the file."""
@@ -195,10 +219,10 @@ class JsonStream:
         self._line += self._text.count("\n", self._counted_to, self._at)
         self._counted_to = self._at
 
-    def _fault(self, damage: _Damage) -> Fault:
+    def _fault(self, damage: _Damage, array: int = 0) -> Fault:
         self._count_fault()
         self._count_lines()
-        return Fault(self._line, damage.cut_off)
+        return Fault(self._line, damage.cut_off, array)
 
     def _count_fault(self) -> None:
         self._faults += 1

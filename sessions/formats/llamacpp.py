@@ -11,6 +11,7 @@ from kvchat.sessions.formats.values import (
     flag,
     key_of,
     moment,
+    role_of,
     string,
     table,
     tables,
@@ -19,7 +20,6 @@ from kvchat.sessions.formats.values import (
 from kvchat.sessions.model import Role, ToolCall
 
 _NAME = "llama.cpp"
-_ROLES: dict[str, Role] = {r: r for r in ("system", "user", "assistant", "tool")}
 
 
 def _outline(conversation: Json, messages: Iterable[Any]) -> Outline:
@@ -41,7 +41,7 @@ def _outline(conversation: Json, messages: Iterable[Any]) -> Outline:
 
 
 def _add(outline: Outline, key: str | None, parent: str | None, message: Json) -> str:
-    role = _ROLES.get(string(message.get("role")))
+    role = role_of(message.get("role"))
     if message.get("type") == "compaction":
         role = "summary"
     elif role is None or flag(message.get("isSynthetic")):

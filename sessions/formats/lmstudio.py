@@ -12,14 +12,13 @@ from kvchat.sessions.formats.values import (
     flag,
     key_of,
     moment,
+    role_of,
     string,
     table,
     tables,
     whole,
 )
-from kvchat.sessions.model import Role
 
-_ROLES: dict[str, Role] = {r: r for r in ("system", "user", "assistant", "tool")}
 _FILE_NAME = re.compile(r"(\d+)\.conversation\.json")
 _CHANNEL = re.compile(r"<\|channel\|>(\w+)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>")
 _FRAMING = re.compile(r"<\|(?:end|return|call)\|>|<\|start\|>assistant")
@@ -62,7 +61,7 @@ def _system_prompt(record: Json) -> str:
 
 
 def _add(outline: Outline, version: Json, model: str) -> str:
-    role = _ROLES.get(string(version.get("role")))
+    role = role_of(version.get("role"))
     if role is None:
         return outline.link(None, outline.active, UNREADABLE).key
     content, steps = Content(), tables(version.get("steps"))

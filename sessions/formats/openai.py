@@ -6,25 +6,25 @@ from typing import Any
 
 from kvchat.sessions.formats.content import Content, plain
 from kvchat.sessions.formats.outline import UNREADABLE, Format, Outline, single
-from kvchat.sessions.formats.values import Json, array, key_of, moment, string, table, tables
-from kvchat.sessions.model import Role
+from kvchat.sessions.formats.values import (
+    Json,
+    array,
+    key_of,
+    moment,
+    role_of,
+    string,
+    table,
+    tables,
+)
 
 _NAME = "OpenAI messages"
-# Data sets mix OpenAI's names for the speakers with ShareGPT's.
-_SPEAKERS: dict[Role, str] = {
-    "system": "system developer",
-    "user": "user human",
-    "assistant": "assistant gpt chatgpt bing bard ai bot model function_call tool_call",
-    "tool": "tool function observation ipython tool_response function_response",
-}
-_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
 _PAYLOADS = ("content", "tool_calls", "function_call", "text", "parts")
 
 
 def add_message(outline: Outline, message: Json, model: str = "") -> None:
     """Append one message to a linear chat."""
     speaker = string(message.get("role")).strip().lower()
-    role = _ROLES.get(speaker)
+    role = role_of(speaker)
     if role is None:
         outline.left_out[UNREADABLE] += 1
         return
@@ -108,4 +108,4 @@ def _read_bare(first: Json, rest: Iterator[Any], file_name: str) -> list[Outline
 FORMAT = single(
     _NAME, lambda record: bool(_messages(record)) or record.get("messages") == [], _read
 )
-BARE = Format(_NAME, is_message, _read_bare, lambda record: not _messages(record), one_array=True)
+BARE = Format(_NAME, is_message, _read_bare, lambda record: True, one_array=True)

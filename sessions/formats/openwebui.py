@@ -12,13 +12,12 @@ from kvchat.sessions.formats.values import (
     key_of,
     moment,
     parsed,
+    role_of,
     string,
     table,
     tables,
 )
-from kvchat.sessions.model import Role
 
-_ROLES: dict[str, Role] = {r: r for r in ("system", "user", "assistant", "tool")}
 _ATTRIBUTE = re.compile(r'\b(\w+)="([^"]*)"')
 _TAG_END = re.compile(r'(?:[^">]++|"[^"]*+")*+>')
 _DETAILS = '<details type="'
@@ -46,7 +45,7 @@ def _read(record: Json) -> Outline:
     for key, entry in messages.items():
         message = table(entry)
         outline.rank(message.get("childrenIds"))
-        parent, role = key_of(message.get("parentId")), _ROLES.get(string(message.get("role")))
+        parent, role = key_of(message.get("parentId")), role_of(message.get("role"))
         if role is None:
             outline.link(key, parent, UNREADABLE)
             continue

@@ -32,6 +32,7 @@ class Node:
     label: str | None = None
     attachments: tuple[Attachment, ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
+    # None: the file does not say. Empty: the result answers no call.
     tool_call_id: str | None = None
     # What a summary keeps: all from one entry on, or a number of turns.
     keeps_from: str | None = None

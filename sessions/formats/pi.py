@@ -11,6 +11,7 @@ from kvchat.sessions.formats.values import (
     joined,
     key_of,
     moment,
+    role_of,
     string,
     table,
     tables,
@@ -20,16 +21,7 @@ from kvchat.sessions.model import MessageStatus, Role
 
 CONTEXT_EDITS = "pi context edits not applied (the messages are kept as first written)"
 
-_ROLES: dict[str, Role] = {
-    "user": "user",
-    "assistant": "assistant",
-    "toolResult": "tool",
-    "bashExecution": "tool",
-    "system": "system",
-    "developer": "system",
-    "custom": "system",
-    "hookMessage": "system",
-}
+_OWN_ROLES: dict[str, Role] = {"bashExecution": "tool", "custom": "system", "hookMessage": "system"}
 _STATUSES: dict[str, MessageStatus] = {"aborted": "interrupted", "error": "failed"}
 
 
@@ -114,7 +106,7 @@ class _Session:
         return outline.link(key, parent, "" if kind else UNREADABLE)
 
     def _message(self, message: Json, key: str, parent: str | None, when: float | None) -> Node:
-        role = _ROLES.get(string(message.get("role")))
+        role = role_of(message.get("role")) or _OWN_ROLES.get(string(message.get("role")))
         if role is None or message.get("display") is False:
             return self._outline.link(key, parent, HIDDEN if role else UNREADABLE)
         content = Content().read(message.get("content"))
@@ -133,7 +125,7 @@ class _Session:
             created_at=when,
             model=string(message.get("model"), self._model),
             status=_STATUSES.get(string(message.get("stopReason")), "done"),
-            tool_call_id=key_of(message.get("toolCallId")),
+            tool_call_id=key_of(message.get("toolCallId")) or "",
         )
 
 

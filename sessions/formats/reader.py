@@ -1,5 +1,6 @@
 """Reads the chats of one file, whatever its format."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,12 @@ from kvchat.sessions.formats.detect import ACCEPTED, as_record, detect, is_chat,
 from kvchat.sessions.formats.json_stream import Fault, Item, JsonStream
 from kvchat.sessions.formats.outline import Format, Outline, Restored
 from kvchat.sessions.formats.sources import Source
-from kvchat.sessions.formats.values import as_text, table
+from kvchat.sessions.formats.values import Json, as_text, table
 
 # How far to look for a first chat before calling the file something else.
 _PATIENCE = 1000
+# The same, for a file that does not even open as JSON: prose may quote a chat.
+_PATIENCE_WITH_TEXT = 2
 _SIGNATURES = {
     b"%PDF": "a PDF",
     b"SQLite format": "an SQLite database",
@@ -26,10 +29,15 @@ class NotChats(InputError):
     """The file is no export at all, as opposed to a damaged one."""
 
 
+class _Incomplete(Exception):
+    """Part of a chat's array is damaged, so the rest is not imported either."""
+
+
 @dataclass(frozen=True)
 class Skipped:
     reason: str
     where: str
+    error: InputError | None = None
 
 
 @dataclass(frozen=True)
@@ -48,10 +56,13 @@ class FileReader:
         self._first: Item | Fault | None = None
         self._number = 0
         self._recognised = False
+        self._damaged_array = 0
+        self._start = source.head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
+        self._like_json = re.match(rb'\{\s*("|$)|\[\s*([{\[]|$)', self._start) is not None
 
     def __iter__(self) -> Iterator[Found | Skipped]:
         """Raises InputError if the file holds nothing that is recognised."""
-        if self._source.head and is_binary(self._source.head):
+        if is_binary(self._source.head):
             raise self._unknown()
         while item := self._next():
             if found := detect(item.value):
@@ -72,13 +83,15 @@ class FileReader:
         try:
             for chat in found.read(as_record(item.value), rest, self._source.place.name):
                 yield Found(found.name, chat)
+        except _Incomplete:
+            pass
         except RecursionError:
             self._skip("Chats skipped because they nest too deep")
         except InputError as error:
             # A fault of the file, met in mid-chat, is not this record's to excuse.
             if found.continues is not None:
                 raise
-            self._skipped.append(Skipped("Chats refused", f"{self._where()}: {error}"))
+            self._skipped.append(Skipped("Chats refused", self._where(), error))
 
     def _read_wrapped(self, chats: list[Any]) -> Iterator[Found]:
         for chat in chats:
@@ -89,11 +102,14 @@ class FileReader:
 
     def _continuation(self, found: Format, first: Item) -> Iterator[Any]:
         while found.continues and (item := self._next()):
+            record = table(item.value)
             elsewhere = found.one_array and item.array != first.array
-            if elsewhere or not found.continues(table(item.value)):
+            if elsewhere or not found.continues(record) or _stands_alone(record):
                 self._ahead = item
-                return
+                break
             yield item.value
+        if found.one_array and first.array and first.array == self._damaged_array:
+            raise _Incomplete
 
     def _next(self) -> Item | None:
         if self._ahead is not None:
@@ -101,11 +117,13 @@ class FileReader:
             return ahead
         for item in self._items:
             self._first = self._first or item
-            if not self._recognised and len(self._skipped) > _PATIENCE:
+            patience = _PATIENCE if self._like_json else _PATIENCE_WITH_TEXT
+            if not self._recognised and len(self._skipped) > patience:
                 raise self._unknown()
             if isinstance(item, Item):
                 self._number += 1
                 return item
+            self._damaged_array = item.array or self._damaged_array
             reason = "the file is cut off" if item.cut_off else "they are not valid JSON"
             where = f"{self._label}, line {item.line:,}"
             self._skipped.append(Skipped(f"Records skipped because {reason}", where))
@@ -122,19 +140,25 @@ class FileReader:
         return skipped
 
     def _unknown(self) -> InputError:
-        head, first = self._source.head, self._first
+        head, start, first = self._source.head, self._start, self._first
         if isinstance(first, Item):
             return _unknown_json(first.value, self._source.place.name)
-        start = head.replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe \t\r\n")
-        if first is not None and start[:2].rstrip() in (b"{", b"[", b'{"', b"[{", b"[["):
+        if first is not None and self._like_json:
             state = "cut off" if first.cut_off else "not valid"
             return InputError(
                 f"It is JSON that is {state}, in the record that starts on line {first.line:,}.",
                 "Export or download it again.",
             )
         known = (kind for mark, kind in _SIGNATURES.items() if start.startswith(mark))
-        fallback = "binary data" if head and is_binary(head) else "plain text" if first else "empty"
-        return NotChats(f"It is {next(known, fallback)}.", ACCEPTED)
+        text = "plain text" if start.strip(b"[] \r\n") else "empty"
+        return NotChats(
+            f"It is {next(known, 'binary data' if is_binary(head) else text)}.", ACCEPTED
+        )
+
+
+def _stands_alone(record: Json) -> bool:
+    """A whole chat, which no chat of many lines may swallow. Their own lines name a type."""
+    return "type" not in record and "kind" not in record and is_chat(record)
 
 
 def _unknown_json(value: object, name: str) -> InputError:

@@ -11,7 +11,8 @@ def _turns(record: Json) -> object:
 
 
 def _opens(record: Json) -> bool:
-    return _turns(record) == [] or any("from" in turn for turn in tables(_turns(record)))
+    turns = tables(_turns(record))
+    return record.get("conversations") == [] or any("from" in turn for turn in turns)
 
 
 def _as_message(turn: object) -> Json:

@@ -6,10 +6,19 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
+from kvchat.sessions.model import Role
+
 Json = dict[str, Any]
 
 # The year 3000.
 LATEST_TIME = 32_503_680_000
+_SPEAKERS: dict[Role, str] = {
+    "system": "system developer",
+    "user": "user human",
+    "assistant": "assistant gpt chatgpt bing bard ai bot model function_call tool_call",
+    "tool": "tool function observation ipython toolresult tool_response function_response",
+}
+_ROLES = {name: role for role, names in _SPEAKERS.items() for name in names.split()}
 _MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
 _WORDY = re.compile(r"([a-z]{3})[a-z]* (\d+), (\d{4}),? (\d+):(\d+)\s*([ap])m", re.IGNORECASE)
 _LETTERED = re.compile(r"(\d{4})-(\d+)-(\d+) ?@(\d+)h ?(\d+)m ?(\d+)s(?: ?(\d{1,3})ms)?")
@@ -33,6 +42,11 @@ def tables(value: object) -> list[Json]:
 def string(*values: object) -> str:
     """The first value that is text and not empty."""
     return next((value for value in values if isinstance(value, str) and value), "")
+
+
+def role_of(speaker: object) -> Role | None:
+    """The role that any format's name for a speaker stands for."""
+    return _ROLES.get(string(speaker).strip().lower())
 
 
 def key_of(*values: object) -> str | None:

@@ -74,8 +74,10 @@ class Database:
 
     def _open(self) -> None:
         create_private(self.path)
-        if self.path.stat().st_size == 0 and self.backups.newest_first():
-            raise DamagedDatabase(self.path, "it is empty or missing, though there is a backup")
+        if self.backups.newest_first() and self.path.stat().st_size == 0:
+            raise DamagedDatabase(
+                self.path, "it is empty or missing; to start afresh, delete `backups` too"
+            )
         if self._version() < len(self._migrations):
             with maintenance(self.path):
                 self._migrate()

@@ -165,8 +165,8 @@ def _snippet(texts: list[str], marker: re.Pattern[str]) -> str:
     for candidate in texts:
         if match := marker.search(_fold(candidate)):
             text, start = candidate, max(0, match.start() - _SNIPPET_LEAD)
-            if start:
-                start = text.find(" ", start, match.start()) + 1 or start
+            if start and (gap := re.search(r"\s", text[start : match.start()])):
+                start += gap.end()
             break
     end = start + SNIPPET_LENGTH
     return "…" * (start > 0) + " ".join(text[start:end].split()) + "…" * (end < len(text))

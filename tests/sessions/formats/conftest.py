@@ -1,0 +1,3 @@
+from tests.support.stores import bring, store
+
+__all__ = ["bring", "store"]

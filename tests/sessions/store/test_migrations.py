@@ -1,0 +1,108 @@
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from kvchat.backend.home import private_folder
+from kvchat.sessions.errors import StoreError
+from kvchat.sessions.model import Message
+from kvchat.sessions.store.chats import Store
+from kvchat.sessions.store.database import Database
+from kvchat.sessions.store.migrations import MIGRATIONS
+from tests.support.records import full_record
+from tests.support.stores import spawn
+
+VERSION_1 = Path(__file__).parent.parent / "fixtures" / "chats-version-1.db"
+CURRENT = len(MIGRATIONS)
+
+
+def ask(path, sql):
+    with closing(sqlite3.connect(path)) as connection:
+        return [row[0] for row in connection.execute(sql)]
+
+
+def add_colours(connection):
+    connection.exec_driver_sql("CREATE TABLE colours (name TEXT)")
+    connection.exec_driver_sql("UPDATE chats SET title = 'migrated'")
+
+
+@pytest.fixture
+def existing(home):
+    with Store(home) as store:
+        store.add_chat(full_record())
+    return home.database
+
+
+def assert_unmigrated(path):
+    assert ask(path, "PRAGMA user_version") == [CURRENT]
+    assert ask(path, "SELECT name FROM sqlite_master WHERE name = 'colours'") == []
+    assert ask(path, "SELECT title FROM chats") == ["Tides"]
+
+
+def test_a_version_1_database_opens_whole(home):
+    private_folder(home.data)
+    shutil.copyfile(VERSION_1, home.database)
+    record = full_record()
+    with Store(home) as store:
+        assert store.load(record.chat.id) == record
+        assert store.draft(record.chat.id) == "And low water?"
+        assert [hit.message_id for hit in store.search("本語")] == ["q2"]
+        store.add_messages(record.chat.id, [Message("new", "q2", "assistant", "Later.")])
+        store.delete_chat(record.chat.id)
+    # Rows leave the index only if they are split into words as they were when they entered it.
+    assert ask(home.database, "SELECT rowid FROM search_index('日 OR half OR tide')") == []
+
+
+def test_a_new_database_uses_the_log_and_needs_no_backup(home, store):
+    assert ask(home.database, "PRAGMA journal_mode") == ["wal"]
+    assert not (home.data / "backups").exists()
+
+
+def test_a_migration_runs_once_after_a_backup(existing):
+    for _ in range(2):
+        Database(existing, [*MIGRATIONS, add_colours]).close()
+    assert ask(existing, "PRAGMA user_version") == [CURRENT + 1]
+    assert ask(existing, "SELECT title FROM chats") == ["migrated"]
+    (backup,) = existing.parent.glob(f"backups/*-version-{CURRENT}.db")
+    assert_unmigrated(backup)
+
+
+def test_a_migration_that_fails_leaves_nothing_behind(existing):
+    def broken(connection):
+        add_colours(connection)
+        connection.exec_driver_sql("NOT SQL")
+
+    with pytest.raises(StoreError):
+        Database(existing, [*MIGRATIONS, broken])
+    assert_unmigrated(existing)
+
+
+def test_a_migration_that_is_killed_runs_again(existing):
+    code = """
+        from kvchat.sessions.store.database import MIGRATIONS, Database
+
+        def stalls(connection):
+            connection.exec_driver_sql("CREATE TABLE colours AS SELECT zeroblob(8000000)")
+            connection.exec_driver_sql("UPDATE chats SET title = 'half'")
+            print("midway", flush=True)
+            input()
+
+        Database(home.database, [*MIGRATIONS, stalls])
+    """
+    with spawn(code) as process:
+        assert process.stdout.readline() == "midway\n"
+        process.kill()
+    assert_unmigrated(existing)
+    Database(existing, [*MIGRATIONS, add_colours]).close()
+    assert ask(existing, "PRAGMA integrity_check") == ["ok"]
+    assert ask(existing, "SELECT title FROM chats") == ["migrated"]
+
+
+def test_a_newer_database_is_refused_untouched(home, existing):
+    ask(existing, "PRAGMA user_version = 99")
+    before = {path: path.read_bytes() for path in home.data.rglob("*") if path.is_file()}
+    with pytest.raises(StoreError, match=r"newer kvchat.*Upgrade"):
+        Store(home)
+    assert {path: path.read_bytes() for path in home.data.rglob("*") if path.is_file()} == before

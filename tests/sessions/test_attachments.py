@@ -1,0 +1,123 @@
+import os
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvchat.sessions.attachments import MAX_ATTACHMENT_BYTES, read_attachment
+from kvchat.sessions.decoding import decode_text
+from kvchat.sessions.errors import InputError
+from kvchat.sessions.model import Attachment
+
+TEXT = "Café “crème” – 5 €\nsecond line\n"
+UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
+
+
+def pdf(*pages):
+    """A minimal PDF. It has no index of objects, which readers rebuild."""
+    kids = " ".join(f"{4 + 2 * n} 0 R" for n in range(len(pages)))
+    objects = [
+        "<</Type/Catalog/Pages 2 0 R>>",
+        f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>",
+        "<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>",
+    ]
+    for lines in pages:
+        drawing = "BT /F 12 Tf 14 TL 20 150 Td " + " ".join(f"({line}) '" for line in lines) + " ET"
+        objects.append(
+            "<</Type/Page/Parent 2 0 R/MediaBox[0 0 200 200]/Resources<</Font<</F 3 0 R>>>>"
+            f"/Contents {len(objects) + 2} 0 R>>"
+        )
+        objects.append(f"<</Length {len(drawing)}>>\nstream\n{drawing}\nendstream")
+    body = "".join(f"{n} 0 obj\n{each}\nendobj\n" for n, each in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer\n<</Root 1 0 R>>\n%%EOF".encode("cp1252")
+
+
+@pytest.fixture
+def attach(tmp_path):
+    def attach(raw, name="notes.txt"):
+        (tmp_path / name).write_bytes(raw)
+        return read_attachment(tmp_path / name)
+
+    return attach
+
+
+@pytest.mark.parametrize("encoding", [*UNICODE, "cp1252"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
+def test_every_encoding_and_line_end(attach, encoding, line_end):
+    assert attach(TEXT.replace("\n", line_end).encode(encoding)) == Attachment("notes.txt", TEXT)
+
+
+@given(
+    st.text(st.characters(exclude_categories=["Cc", "Cs", "Cf"])),
+    st.sampled_from(["utf-8", "utf-16"]),
+)
+def test_any_text_decodes_to_itself(text, encoding):
+    assert decode_text(text.encode(encoding), "x") == text
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\x1b[31mred\x1b[0m\n" * 50,
+        "page\x0c\n",
+        "a log with a stray \0 in it",
+        "a\0b",
+        "GIF is a format",
+    ],
+)
+def test_odd_text_is_still_text(text):
+    assert decode_text(text.encode(), "x") == text
+
+
+def test_a_legacy_byte_spoils_no_other_character():
+    assert decode_text("日本語 ".encode() + b"caf\xe9", "x") == "日本語 café"
+    assert decode_text(b"caf\xe9", "x") == "café"
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        random.Random(1).randbytes(4000),
+        b"\x89PNG\r\n\x1a\n",
+        b"\x7fELF\x02\x01\x01" + bytes(200),
+        bytes(100),
+        b"\x01\0\x02\0" * 100,
+        b"text first\n" * 1000 + bytes(5000),
+    ],
+    ids=range(6),
+)
+def test_binary_files_are_refused(attach, raw):
+    with pytest.raises(InputError, match=r"notes\.txt is binary"):
+        attach(raw)
+
+
+def test_a_pdf_gives_its_text_whatever_its_name(attach):
+    assert attach(pdf(["Café", "two"], [], ["three"]), "a.bin").text == "Café\ntwo\n\nthree"
+
+
+@pytest.mark.parametrize(
+    ("raw", "problem"),
+    [(pdf([]), "no text.*OCR"), (b"%PDF-1.4 and no more", "damaged PDF"), (b" \n", "empty")],
+    ids=range(3),
+)
+def test_files_with_nothing_to_read_are_refused(attach, raw, problem):
+    with pytest.raises(InputError, match=problem):
+        attach(raw)
+
+
+def test_what_is_no_file_or_too_big_is_refused(tmp_path):
+    with (tmp_path / "big").open("wb") as file:
+        file.truncate(MAX_ATTACHMENT_BYTES * 3)
+    cases = {
+        "big": "30.0 MB, and the limit is 10.0 MB",
+        ".": "a folder",
+        "none": "Cannot read",
+        "\0": "Cannot read",
+    }
+    if hasattr(os, "mkfifo"):
+        os.mkfifo(tmp_path / "pipe")
+        cases["pipe"] = "a pipe"
+    for name, problem in cases.items():
+        with pytest.raises(InputError, match=problem):
+            read_attachment(tmp_path / name)
