@@ -176,6 +176,8 @@ def _amount(text: str) -> str:
 def _ending(shown: Shown) -> str:
     """Why a reply ends where it does, if it did not simply finish."""
     message = shown.message
+    if message.role == "user" and shown.last:
+        return "no reply yet · /retry asks for one"
     if shown.live or message.role != "assistant":
         return ""
     if message.status == "streaming":

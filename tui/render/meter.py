@@ -151,7 +151,7 @@ def _usage(gauge: Gauge) -> list[Span]:
     if not size:
         return [(f"{short_count(used)} tokens", "muted")] if used else []
     share = (used or 0) / size
-    figures = f"{short_count(used or 0)}/{short_count(size)}"
+    figures = f"{'?' if used is None else short_count(used)}/{short_count(size)}"
     if share < NEARLY_FULL:
         return [(figures, "muted")]
     fullness = f"{share:.0%} full" if share <= 1 else "over the context"

@@ -1,0 +1,202 @@
+"""The interface in a real pseudo-terminal, beside a bare Textual app and beside plain HTTP."""
+
+import fcntl
+import json
+import os
+import pty
+import random
+import select
+import statistics
+import struct
+import subprocess
+import sys
+import tempfile
+import termios
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+
+from kvchat.backend.engine.state import RunFolder, read_state
+from kvchat.backend.home import Home
+from kvchat.sessions.model import Chat, ChatRecord, Message
+from kvchat.sessions.store.chats import Store
+from tests.bench.report import Row
+from tests.support.models import starter_model
+from tests.support.scripted import ScriptedServer, tokens_of
+
+KVCHAT = [sys.executable, "-m", "kvchat.tui"]
+BARE = [
+    sys.executable,
+    "-c",
+    "from textual.app import App\n"
+    "from textual.widgets import TextArea\n"
+    "class Bare(App):\n"
+    "    def compose(self): yield TextArea('›')\n"
+    "Bare().run()",
+]
+COLUMNS, LINES = 120, 40
+REPEATS = 7
+PACE, STREAM_SECONDS = 200, 15
+GENERATED = 400
+LAST = "§"
+WORDS = "the a of cache token model reads branch message engine state **prefix** `slot` reply"
+
+
+class Session:
+    """A program in a pseudo-terminal."""
+
+    def __init__(self, command, root):
+        self._master, slave = pty.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", LINES, COLUMNS, 0, 0))
+        terminal = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "KVCHAT_HOME": str(root)}
+        size = {"COLUMNS": str(COLUMNS), "LINES": str(LINES)}
+        self.started = time.monotonic()
+        self._child = subprocess.Popen(
+            command, stdin=slave, stdout=slave, stderr=slave, env=os.environ | terminal | size
+        )
+        os.close(slave)
+        self.process = psutil.Process(self._child.pid)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *failure):
+        self._child.kill()
+        self._child.wait()
+        os.close(self._master)
+
+    def send(self, text):
+        os.write(self._master, text.encode())
+
+    def wait_for(self, text):
+        """The time at which `text` is next written to the terminal."""
+        seen = b""
+        while text.encode() not in seen:
+            if not select.select([self._master], [], [], 120)[0]:
+                raise TimeoutError(f"{text!r} never came. The last output was {seen[-2000:]!r}")
+            seen = seen[-2000:] + os.read(self._master, 65536)
+        return time.monotonic()
+
+    def cpu(self):
+        return sum(self.process.cpu_times()[:2])
+
+
+def run():
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        return [*launches(root / "launch"), *stream(root / "stream"), generation(root / "engine")]
+
+
+def bare_launch():
+    """Seconds until a bare Textual app shows a typed key."""
+    with tempfile.TemporaryDirectory() as root:
+        return statistics.median(launch(BARE, root)[0] for _ in range(REPEATS))
+
+
+def launch(command, root, first="›"):
+    """Wall seconds, CPU seconds and memory, once `first` and then a typed key have been drawn."""
+    with Session(command, root) as session:
+        session.wait_for(first)
+        session.send("¶")
+        seconds = session.wait_for("¶") - session.started
+        return seconds, session.cpu(), session.process.memory_info().rss
+
+
+def launches(root):
+    store_long_chat(Home.under(root))
+    with ScriptedServer() as server:
+        ours = [*KVCHAT, "--url", server.url]
+        rounds = [
+            (launch(BARE, root), launch(ours, root), launch([*ours, "-c"], root, LAST))
+            for _ in range(REPEATS)
+        ]
+    bare, empty, long = (
+        [statistics.median(values) for values in zip(*samples, strict=True)]
+        for samples in zip(*rounds, strict=True)
+    )
+    for what, (wall, cpu, _), most in (("usable input", empty, 1.6), ("2,000 messages", long, 2)):
+        detail = f"{wall:.2f} s against {bare[0]:.2f} s; CPU {cpu:.2f} s against {bare[1]:.2f} s"
+        yield at_most(f"Launch to {what}, against a bare Textual app", wall / bare[0], most, detail)
+    detail = f"{long[2] / 1e6:.0f} MB; the bare app takes {bare[2] / 1e6:.0f} MB"
+    yield at_most("Memory with 2,000 messages open, against 120 MB", long[2] / 120e6, 1, detail)
+
+
+def stream(root):
+    text = streamed_text()
+    with ScriptedServer(PACE) as server, Session([*KVCHAT, "--url", server.url], root) as session:
+        server.say(text)
+        session.wait_for("scripted")
+        cpu, started = session.cpu(), time.monotonic()
+        session.send("Go\r")
+        shown = session.wait_for(LAST)
+        cpu, seconds = session.cpu() - cpu, shown - started
+        late = max(shown - (server.last_token_at or shown), 0)
+    detail = f"{cpu:.2f} s of CPU in {seconds:.1f} s"
+    yield at_most(f"Share of a core to show {PACE} tokens a second", cpu / seconds, 0.2, detail)
+    yield at_most("Delay of the last token, against 0.1 s", late / 0.1, 1, f"{late * 1000:.0f} ms")
+
+
+def generation(root):
+    """The same engine, prompt and greedy reply, timed by the engine in both cases."""
+    home, question = Home.under(root), "Write a long story about a lighthouse."
+    flags = ["--model", starter_model(), "--temperature", "0", "--max-tokens", str(GENERATED)]
+    ours, plain = [], []
+    try:
+        with Session([*KVCHAT, *flags], root) as session, Store(home) as store:
+            session.wait_for("CPU")
+            for turn in range(3):
+                session.send("/retry\r" if turn else f"{question}\r")
+                session.wait_for("first token")
+                session.wait_for("● saved")
+                ours.append(store.load(store.latest()).messages[-1].run.tokens_per_second)
+                plain.append(plain_speed(read_state(RunFolder(home.run)), question))
+    finally:
+        environment = os.environ | {"KVCHAT_HOME": str(root)}
+        subprocess.run([*KVCHAT, "engine", "stop"], env=environment, capture_output=True)
+    through, direct = statistics.median(ours), statistics.median(plain)
+    what = "Tokens a second through the interface, against plain HTTP"
+    detail = f"{through:.0f} against {direct:.0f}, SmolLM2 on the CPU"
+    return Row(what, through / direct, "at least 0.9", through / direct >= 0.9, detail)
+
+
+def plain_speed(engine, question):
+    body = {"messages": [{"role": "user", "content": question}], "stream": True}
+    body |= {"temperature": 0, "max_tokens": GENERATED}
+    options = {"headers": {"Authorization": f"Bearer {engine.key}"}, "trust_env": False}
+    url = f"{engine.url}/v1/chat/completions"
+    with httpx.stream("POST", url, json=body, timeout=120, **options) as response:
+        timed = [line for line in response.iter_lines() if '"timings"' in line]
+    return json.loads(timed[-1].removeprefix("data: "))["timings"]["predicted_per_second"]
+
+
+def at_most(what, ratio, most, detail):
+    return Row(what, ratio, f"at most {most}", ratio <= most, detail)
+
+
+def prose(chance, words):
+    return " ".join(chance.choices(WORDS.split(), k=words)).capitalize() + "."
+
+
+def streamed_text():
+    """A 40-item list and a 150-line fence, after enough prose to fill the time."""
+    chance = random.Random(0)
+    items = "".join(f"{n}. {prose(chance, 10)}\n" for n in range(1, 41))
+    code = "".join(f"def step_{n}(x):\n    return x + {n}  # add\n\n" for n in range(50))
+    text = f"{items}\n```python\n{code}```\n\n{LAST}"
+    while len(tokens_of(text)) < PACE * STREAM_SECONDS:
+        text = f"{prose(chance, 60)}\n\n{text}"
+    return text
+
+
+def store_long_chat(home):
+    chance, roles = random.Random(0), ("user", "assistant")
+    texts = [f"{prose(chance, 60)}\n\n{prose(chance, 60)}" for _ in range(2000)]
+    texts[-1] += f" {LAST}"
+    messages = tuple(
+        Message(f"m{n}", f"m{n - 1}" if n else None, roles[n % 2], text)
+        for n, text in enumerate(texts)
+    )
+    with Store(home) as store:
+        store.add_chat(ChatRecord(Chat(title="Long", active_message_id="m1999"), messages))

@@ -1,0 +1,129 @@
+import pytest
+
+from kvchat.sessions.config import load_config
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.commands.completion import suggest
+from kvchat.tui.commands.files import export_target
+from kvchat.tui.commands.registry import COMMANDS
+from tests.support.driver import running_app
+from tests.support.models import tiny_model
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_a_command_typed_in_full_is_the_one_that_enter_takes(name):
+    assert suggest(None, f"/{name}")[0].text.strip() == f"/{name}"
+
+
+@pytest.mark.parametrize(
+    ("argument", "expected"),
+    [
+        ("", ("markdown", "a-b.md")),
+        ("html", ("html", "a-b.html")),
+        ("my chat.kvchat", ("bundle", "my chat.kvchat")),
+        ("openai out.txt", ("openai", "out.txt")),
+    ],
+)
+def test_export_works_out_what_was_left_out(argument, expected):
+    kind, path = export_target(argument, "../A/b?")
+    assert (kind, path.name) == expected
+
+
+async def test_each_screen_opens_and_closes(start):
+    async with start() as app:
+        await app.say("Hi")
+        for name in ("tree", "resume", "stats", "cache", "help", "system", "theme", "model"):
+            await app.enter(f"/{name}")
+            assert app.app.screen is not app.screen, app.text
+            await app.press("escape")
+            await app.until(lambda: app.app.screen is app.screen)
+        assert app.path == ["Hi", "Reply 1."] and "┃ Hi" in app.text
+
+
+async def test_the_menu_and_the_palette_run_commands(start):
+    async with start() as app:
+        await app.say("Hi")
+        await app.press("slash", "r", "e")
+        await app.see("/retry", "/resume [WORDS]")
+        await app.press("enter")
+        await app.see("Reply 2.")
+        await app.press("ctrl+p", "p", "i", "n")
+        await app.until(lambda: "/pin" in app.text and "/tree" not in app.text)
+        await app.press("enter")
+        await app.see("★ Hi")
+
+
+async def test_a_chat_can_be_renamed_labelled_forked_deleted_and_restored(start):
+    async with start() as app:
+        await app.say("Hi")
+        await app.enter("/rename Greetings")
+        await app.enter("/label good")
+        await app.see("Greetings", "[good]")
+        await app.enter("/fork")
+        store, fork_id = app.workspace.store, app.chat.conversation.chat.id
+        assert len(store.chat_ids()) == 2 and app.path == ["Hi", "Reply 1."]
+        await app.enter("/delete")
+        await app.see("/undo brings it back")
+        assert fork_id not in store.chat_ids() and app.path == []
+        await app.enter("/undo")
+        assert app.chat.conversation.chat.id == fork_id and app.path == ["Hi", "Reply 1."]
+
+
+async def test_settings_and_presets_reach_the_model(start, server, home):
+    async with start() as app:
+        await app.enter("/set temperature hot")
+        await app.see("temperature cannot be 'hot'.")
+        await app.press("ctrl+c")
+        for command in ("/system Be brief.", "/set temperature 0.25", "/preset save brief", "/new"):
+            await app.enter(command)
+        await app.enter("/preset brief")
+        await app.enter("/background off")
+        await app.say("Hi")
+        assert server.last_prompt[0] == ("system", "Be brief.")
+        assert server.requests[-1]["temperature"] == 0.25
+        assert load_config(home).presets["brief"].temperature == 0.25
+        assert not load_config(home).cache.background
+
+
+async def test_an_export_can_be_imported_again(start, tmp_path):
+    path = tmp_path / "my chat.json"
+    async with start() as app:
+        await app.say("Hi")
+        await app.say(f"/export {path}")
+        await app.enter("/delete")
+        await app.say(f"/import {path}")
+        await app.see("Imported 1 chat.")
+        assert app.path == ["Hi", "Reply 1."]
+
+
+async def test_a_failure_stays_on_screen_and_the_message_can_be_retried(start, server):
+    server.refuse(400, "no [/such] thing")
+    async with start() as app:
+        await app.say("Hi")
+        await app.see("no [/such] thing", "/retry")
+        await app.say("/retry")
+        assert app.path == ["Hi", "Reply 2."] and "such" not in app.text
+
+
+async def test_on_the_real_engine_it_warns_of_a_re_read_and_makes_room(home):
+    flags = ChatSettings(model=str(tiny_model("dense")), ctx_size=512, max_tokens=4)
+    async with running_app(home, flags) as app:
+        await app.say("one two three " * 8)
+        await app.see("● saved")
+        await app.enter("/system Be brief.")
+        await app.see("must re-read")
+        await app.press("escape")
+        assert not app.chat.conversation.settings.system
+
+        await app.enter("/model missing.gguf")
+        await app.press("enter")
+        await app.see("Going on with the model from before.", "● saved")
+        assert load_config(home).chat.model is None
+
+        while app.app.screen is app.screen:
+            await app.say("one two three " * 8)
+        await app.see("The context is full")
+        await app.press("2")
+        await app.rest()
+        await app.see("Kept the latest turns.")
+        roles = [message.role for message in app.chat.conversation.path()]
+        assert roles[-3:] == ["summary", "user", "assistant"]

@@ -1,0 +1,157 @@
+"""Ties the editor to the chat on screen: its draft, its files, editing and sending."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvchat.backend.errors import KvchatError
+from kvchat.sessions.events import Listener
+from kvchat.sessions.model import Attachment, Message
+from kvchat.tui.chat.draft import Draft, Outgoing
+from kvchat.tui.chat.files import FileCosts, read_file
+from kvchat.tui.chat.live import LiveChat
+from kvchat.tui.chat.mentions import mentioned_files
+from kvchat.tui.chat.workers import Workers
+from kvchat.tui.widgets.editor import Editor
+
+if TYPE_CHECKING:
+    from kvchat.sessions.store.chats import Store
+
+
+class Composer:
+    def __init__(self, editor: Editor, workers: Workers, store: "Store", chat: LiveChat) -> None:
+        self.costs = FileCosts(workers)
+        self._editor = editor
+        self._store = store
+        self._chat = chat
+        # The editor's text when it was last exchanged with the draft: either side may change it.
+        self._agreed = ""
+        self._saved: dict[str | None, str] = {}
+        self._read_ahead_of: object = None
+
+    def load(self, chat: LiveChat) -> None:
+        """Give a newly opened chat the draft that it was left with."""
+        key = _draft_key(chat)
+        self._saved[key] = self._store.draft(key)
+        chat.draft = Draft(self._editor.pastes.shorten(self._saved[key]))
+
+    def switch(self, chat: LiveChat) -> None:
+        self.sync()
+        self._chat = chat
+        self._show()
+
+    def sync(self) -> None:
+        """Bring the draft and the editor into step."""
+        draft, typed = self._chat.draft, self._editor.text
+        if draft.shown == self._agreed:
+            draft.shown = self._agreed = typed
+            return
+        if typed != self._agreed:
+            draft.shown = "\n".join(filter(None, [draft.shown.removesuffix(self._agreed), typed]))
+        self._show()
+
+    def save(self, chats: Iterable[LiveChat]) -> None:
+        """Store each chat's unsent text, queued messages included."""
+        self.sync()
+        texts: dict[str | None, list[str]] = {key: [] for key in self._saved if key is None}
+        for chat in chats:
+            for draft in (*(queued.draft for queued in chat.queue), chat.draft):
+                parts = draft.stored(self._editor.pastes.expand)
+                texts.setdefault(_draft_key(chat), []).extend(parts)
+        for key, parts in texts.items():
+            if (text := "\n".join(parts)) != self._saved.get(key, ""):
+                self._store.set_draft(key, text)
+                self._saved[key] = text
+
+    def look_ahead(self) -> None:
+        """Once typing pauses: count the files, and let the engine start on any long text."""
+        self.sync()
+        chat, pastes, shown = self._chat, self._editor.pastes, self._editor.text
+        files, editing = self._files(chat.draft), chat.draft.editing
+        self.costs.track(files, chat.conversation.count_tokens)
+        markers = list(pastes.markers(shown))
+        subject = (chat, chat.conversation.leaf, files, shown[: markers[-1][1]] if markers else "")
+        if chat.busy or shown.startswith("/") or (editing and editing.role != "user"):
+            return
+        if (files or markers) and subject != self._read_ahead_of:
+            self._read_ahead_of = subject
+            chat.in_background(partial(self._read_ahead, chat, replace(chat.draft)))
+
+    def attach(self, path: Path | None) -> None:
+        """Add a file to the next message, or with None take them all off."""
+        if path:
+            read_file(path)
+        draft = self._chat.draft
+        draft.files = [*dict.fromkeys([*draft.files, path])] if path else []
+        self.look_ahead()
+
+    def edit(self, message: Message) -> None:
+        self.sync()
+        draft = self._chat.draft
+        aside = draft.aside if draft.editing else draft
+        self._chat.draft = Draft(self._editor.pastes.shorten(message.text), [], message, aside)
+        self._show()
+        self._chat.moved()
+
+    def drop_edit(self) -> None:
+        """Leave any edit, and bring back the draft from before it. Undo recovers the edit."""
+        if self._chat.draft.editing:
+            self._put_away(undoable=True)
+
+    def send(self) -> None:
+        """Raises KvchatError, leaving the text in the editor, if it cannot be sent."""
+        self.sync()
+        chat, draft = self._chat, self._chat.draft
+        text, attachments = self._message(draft)
+        if not text and not attachments:
+            return
+        if draft.editing and chat.busy:
+            raise KvchatError("A reply is still running.", "Stop it, then send the edit.")
+        if draft.editing and draft.editing.role != "user":
+            chat.conversation.edit_reply(draft.editing.id, text)
+            self._put_away()
+            chat.moved()
+        else:
+            chat.send(Outgoing(text, attachments, draft))
+            self._put_away()
+
+    def _message(self, draft: Draft) -> tuple[str, tuple[Attachment, ...]]:
+        text = self._editor.pastes.expand(draft.shown.rstrip().lstrip("\n"))
+        if draft.shown.startswith("//") and not draft.editing:
+            text = text[1:]
+        kept = draft.editing.attachments if draft.editing else ()
+        return text if text.strip() else "", (*kept, *map(read_file, self._files(draft)))
+
+    def _files(self, draft: Draft) -> list[Path]:
+        if draft.editing and draft.editing.role != "user":
+            return []
+        # An edit keeps the text that was attached at the time, not what the file holds now.
+        old = mentioned_files(draft.editing.text) if draft.editing else []
+        named = [path for path in mentioned_files(draft.shown) if path not in old]
+        return list(dict.fromkeys([*draft.files, *named]))
+
+    def _read_ahead(self, chat: LiveChat, draft: Draft, listener: Listener) -> None:
+        try:
+            text, attachments = self._message(draft)
+        except KvchatError:
+            return  # The file's own line above the editor says what is wrong with it.
+        if draft.editing:
+            chat.conversation.read_ahead(text, attachments, listener, after=draft.editing.parent_id)
+        else:
+            chat.conversation.read_ahead(text, attachments, listener)
+
+    def _put_away(self, undoable: bool = False) -> None:
+        self._chat.draft = self._chat.draft.aside or Draft()
+        self._show(undoable)
+
+    def _show(self, undoable: bool = False) -> None:
+        draft = self._chat.draft
+        self._agreed = draft.shown
+        self._editor.put(draft.shown, undoable=undoable)
+        self.costs.track(self._files(draft), self._chat.conversation.count_tokens)
+
+
+def _draft_key(chat: LiveChat) -> str | None:
+    return chat.conversation.chat.id if chat.conversation.stored else None

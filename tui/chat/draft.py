@@ -1,0 +1,41 @@
+"""What the user has written in a chat and not yet sent."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kvchat.sessions.model import Attachment, Message
+from kvchat.tui.chat.mentions import mention
+
+
+@dataclass
+class Draft:
+    # As the editor shows it, with long pastes folded.
+    shown: str = ""
+    # Files from /attach. Those named with @ are part of the text.
+    files: list[Path] = field(default_factory=list)
+    # The message that this one will be a sibling of, and the draft put aside meanwhile.
+    editing: Message | None = None
+    aside: "Draft | None" = None
+
+    def stored(self, expand: Callable[[str], str]) -> list[str]:
+        """The texts that a restart must keep. Files go as mentions."""
+        text = expand(self.shown)
+        if self.editing and text == self.editing.text:
+            text = ""
+        own = " ".join(filter(None, [text, *map(mention, map(str, self.files))]))
+        return [*(self.aside.stored(expand) if self.aside else ()), *filter(None, [own])]
+
+    def absorb(self, earlier: "Draft") -> None:
+        """Take back a message that could not be sent."""
+        self.shown = "\n".join(filter(None, [earlier.shown, self.shown]))
+        self.files = [*earlier.files, *self.files]
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """A message ready to send, with the draft to go back to if it cannot be."""
+
+    text: str
+    attachments: tuple[Attachment, ...]
+    draft: Draft

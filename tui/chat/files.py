@@ -1,0 +1,73 @@
+"""The files about to be attached, and what each will cost."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from pathlib import Path
+
+from kvchat.backend.errors import KvchatError
+from kvchat.sessions.model import Attachment
+from kvchat.tui.chat.workers import Workers
+from kvchat.tui.printable import one_line
+from kvchat.tui.render.rows import Span
+
+# Gives a number of tokens, and whether it is an estimate.
+Counter = Callable[[str], tuple[int, bool]]
+
+
+def read_file(path: Path) -> Attachment:
+    """Raises KvchatError. A file is read again only if it has changed."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return _read(path, None)
+    return _read(path, (status.st_mtime_ns, status.st_size))
+
+
+@lru_cache(maxsize=16)
+def _read(path: Path, version: tuple[int, int] | None) -> Attachment:
+    from kvchat.sessions.attachments import read_attachment
+
+    return read_attachment(path)
+
+
+class FileCosts:
+    def __init__(self, workers: Workers) -> None:
+        self._workers = workers
+        self._costs: dict[Path, tuple[int, bool] | Exception | None] = {}
+
+    def track(self, paths: Iterable[Path], count: Counter) -> None:
+        """Measure the files that are new, and forget those no longer named."""
+        known, self._costs = self._costs, {}
+        for path in paths:
+            self._costs[path] = known.get(path)
+            if path not in known:
+                record = partial(self._record, path)
+                self._workers.run(partial(_measure, path, count), record, record)
+
+    def lines(self, room: int | None) -> list[list[Span]]:
+        """A line for each file. `room` is how many tokens the context has left."""
+        return [
+            [(f"+ {one_line(path.name)}", "primary"), *_described(cost, room)]
+            for path, cost in self._costs.items()
+        ]
+
+    def _record(self, path: Path, cost: tuple[int, bool] | Exception) -> None:
+        if path in self._costs:
+            self._costs[path] = cost
+
+
+def _measure(path: Path, count: Counter) -> tuple[int, bool]:
+    return count(read_file(path).text)
+
+
+def _described(cost: tuple[int, bool] | Exception | None, room: int | None) -> list[Span]:
+    if cost is None:
+        return [(" · counting tokens…", "muted")]
+    if isinstance(cost, Exception):
+        problem = cost.problem if isinstance(cost, KvchatError) else str(cost)
+        return [(f" · {one_line(problem)}", "error")]
+    tokens, estimated = cost
+    spans = [(f" · {'about ' if estimated else ''}{tokens:,} tokens", "muted")]
+    if room is not None and tokens > room:
+        spans.append((f" · the context has room for {max(room, 0):,}", "warning"))
+    return spans

@@ -1,0 +1,293 @@
+"""The chat screen: lays out the widgets, routes keys to commands, and draws the chat's state."""
+
+import time
+from functools import partial
+from typing import TYPE_CHECKING
+
+from textual.app import ComposeResult
+from textual.containers import Horizontal
+from textual.screen import Screen
+from textual.timer import Timer
+
+from kvchat.backend.events import Status
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.chat import status
+from kvchat.tui.chat.workers import Workers
+from kvchat.tui.commands import registry
+from kvchat.tui.commands.completion import suggest
+from kvchat.tui.commands.messages import step_sibling
+from kvchat.tui.commands.room import offer_room
+from kvchat.tui.keys import CHAT_KEYS, Keymap
+from kvchat.tui.printable import one_line
+from kvchat.tui.render.chrome import header_rows, rule_rows, tray_rows
+from kvchat.tui.render.meter import BarStyle, Gauge, meter_rows
+from kvchat.tui.render.rows import Row, Span
+from kvchat.tui.widgets.editor import Editor
+from kvchat.tui.widgets.lines import Panel
+from kvchat.tui.widgets.transcript import Transcript
+
+if TYPE_CHECKING:
+    from kvchat.tui.chat.desk import Desk
+
+_FLASH_SECONDS = 4.0
+_PAUSE_SECONDS = 0.4
+_SECOND_PRESS_SECONDS = 2.0
+
+
+class ChatScreen(Screen[None], inherit_bindings=False):
+    """It is drawn, and takes typing, before there is a `desk` with the stored chats."""
+
+    BINDINGS = CHAT_KEYS
+    AUTO_FOCUS = "Editor"
+
+    def __init__(self, keymap: Keymap) -> None:
+        super().__init__()
+        self.keymap = keymap
+        self.desk: Desk | None = None
+        self.jobs = Workers(self, self.redraw)
+        self.transcript = Transcript()
+        self.editor = Editor(self._submit, lambda before: suggest(self.desk, before))
+        # What was sent before the chat had loaded.
+        self.early: list[str] = []
+        self._panels = {name: Panel(name) for name in ("header", "rule", "tray", "meter")}
+        self._drawn: object = None
+        self._flash = ""
+        self._flash_timer: Timer | None = None
+        self._pause_timer: Timer | None = None
+        self._interrupted_at = float("-inf")
+        self._commands_run: list[str] = []
+
+    def compose(self) -> ComposeResult:
+        yield self._panels["header"]
+        yield self.transcript
+        yield self._panels["rule"]
+        yield self._panels["tray"]
+        with Horizontal(id="input"):
+            yield (prompt := Panel("prompt"))
+            yield self.editor
+        yield self._panels["meter"]
+        prompt.show(lambda width: [Row(((" ›", "bold primary"),))])
+
+    def on_mount(self) -> None:
+        self.redraw()
+
+    def begin(self, desk: "Desk") -> None:
+        """The chat has loaded: send what was entered meanwhile, around what is in the editor."""
+        self.desk = desk
+        self.editor.earlier = lambda: [*self._commands_run, *desk.workspace.store.recent_inputs()]
+        typed, left = self.editor.text, []
+        for shown in self.early:
+            self.editor.put(shown)
+            self._submit()
+            left.append(self.editor.text)
+        if self.early:
+            self.editor.put("\n".join(filter(None, [*left, typed])))
+            self.early.clear()
+        self.redraw()
+
+    def flash(self, text: str) -> None:
+        """Say something brief in the rule, for a few seconds."""
+        if self._flash_timer:
+            self._flash_timer.stop()
+        self._flash = one_line(text)
+        self._flash_timer = (
+            self.set_timer(_FLASH_SECONDS, partial(self.flash, "")) if text else None
+        )
+        self._draw_input()
+
+    def redraw(self) -> None:
+        style = BarStyle(solid=not self.app.native_ansi_color, shapes=self.app.no_color)
+        if (desk := self.desk) is None:
+            header, gauge = partial(header_rows, None, ChatSettings(), None), Gauge()
+            gauge = gauge.after(Status("Opening"))
+        else:
+            chat, conversation = desk.chat, desk.conversation
+            header = partial(header_rows, conversation.chat, conversation.settings, chat.engine)
+            gauge = chat.gauge
+            desk.composer.sync()
+            self._draw_transcript(desk)
+            if chat.overflow and self.is_active:
+                offer_room(desk)
+        self._panels["header"].show(header)
+        self._panels["meter"].show(partial(meter_rows, gauge, style=style))
+        self._draw_input()
+
+    def action_command(self, name: str, argument: str = "") -> None:
+        if self.desk is None:
+            self.early.append(f"/{name} {argument}".strip())
+            return
+        with self.desk.guard():
+            registry.find(name).run(self.desk, argument)
+
+    def ask_argument(self, command: registry.Command) -> None:
+        if self.desk:
+            self.desk.ask_text(command.usage, "", partial(self.action_command, command.name))
+
+    def action_back(self) -> None:
+        if self.editor.menu:
+            self.editor.close_menu()
+        elif desk := self.desk:
+            with desk.guard():
+                if desk.chat.draft.editing and not desk.chat.busy:
+                    desk.composer.drop_edit()
+                    desk.chat.moved()
+                elif desk.chat.busy or desk.chat.gauge.activity:
+                    desk.chat.stop()
+                else:
+                    desk.chat.clear_errors()
+
+    def action_interrupt(self) -> None:
+        if self.desk and self.desk.chat.busy:
+            self.desk.chat.stop()
+        elif self.editor.text:
+            self.editor.put("", undoable=True)
+            self.flash("Cleared. ^Z brings it back.")
+        elif time.monotonic() - self._interrupted_at < _SECOND_PRESS_SECONDS:
+            self.app.exit()
+        else:
+            self._interrupted_at = time.monotonic()
+            self.flash(f"Press {self.keymap.name('chat.interrupt')} again to quit.")
+
+    def action_browse(self) -> None:
+        if self.transcript.current:
+            self.transcript.action_move(-1)
+        else:
+            self.point_at(None)
+
+    def point_at(self, message_id: str | None) -> None:
+        self.redraw()
+        self.transcript.point_at(message_id)
+        if self.transcript.current:
+            self.set_focus(self.transcript)
+            self._draw_input()
+
+    def action_write(self) -> None:
+        self.set_focus(self.editor)
+        self.transcript.drop_cursor()
+        self._draw_input()
+
+    def action_sibling(self, step: int) -> None:
+        if self.desk and (message := self.transcript.current):
+            with self.desk.guard():
+                step_sibling(self.desk, message, step)
+
+    def action_page(self, direction: int) -> None:
+        self.transcript.scroll_lines(direction * max(self.transcript.size.height - 2, 1))
+
+    def action_latest(self) -> None:
+        self.action_write()
+        self.transcript.follow()
+
+    def on_transcript_stepped(self, event: Transcript.Stepped) -> None:
+        if self.desk:
+            with self.desk.guard():
+                step_sibling(self.desk, event.message, event.step)
+
+    def on_transcript_selected(self, event: Transcript.Selected) -> None:
+        self.app.copy_to_clipboard(event.text)
+        self.flash("Copied the selection.")
+
+    def on_transcript_scrolled(self) -> None:
+        self._draw_input()
+
+    def on_editor_menu_changed(self) -> None:
+        self._draw_input()
+
+    def on_descendant_focus(self) -> None:
+        if self.focused is self.editor and self.transcript.current:
+            self.action_write()
+
+    def on_screen_resume(self) -> None:
+        self.redraw()
+
+    def on_text_area_changed(self) -> None:
+        # Not restarted by later keys: steady typing must not keep the draft from being stored.
+        if self._pause_timer is None:
+            self._pause_timer = self.set_timer(_PAUSE_SECONDS, self._keep_draft)
+
+    def _keep_draft(self) -> None:
+        self._pause_timer = None
+        if desk := self.desk:
+            with desk.guard():
+                desk.composer.look_ahead()
+                desk.save_drafts()
+
+    def _submit(self) -> None:
+        shown, desk = self.editor.text, self.desk
+        if desk is None:
+            self.early += filter(str.strip, [shown])
+            self.editor.put("")
+            self._draw_input()
+            return
+        with desk.guard():
+            if (typed := registry.parse(shown)) and not _is_original(desk, shown):
+                self._run_typed(desk, shown, *typed)
+            else:
+                desk.composer.send()
+                self.transcript.follow()
+                desk.save_drafts()
+
+    def _run_typed(self, desk: "Desk", shown: str, name: str, argument: str) -> None:
+        command = registry.find(name)
+        self._commands_run.insert(0, self.editor.pastes.expand(shown).strip())
+        self.editor.put("")
+        desk.composer.sync()
+        desk.chat.clear_errors()
+        try:
+            command.run(desk, self.editor.pastes.expand(argument))
+        except Exception:
+            if argument:
+                self.editor.put(shown)
+            raise
+
+    def _draw_transcript(self, desk: "Desk") -> None:
+        chat = desk.chat
+        if self._drawn != (chat, chat.revision):
+            if not isinstance(self._drawn, tuple) or self._drawn[0] is not chat:
+                self.transcript.follow()
+            self._drawn = (chat, chat.revision)
+            opening = [] if len(chat.conversation.tree) else [status.welcome(self.keymap)]
+            self.transcript.show([*opening, *chat.entries()])
+        elif streaming := chat.streaming():
+            self.transcript.update(streaming)
+
+    def _draw_input(self) -> None:
+        hints = status.hints(self._state(), self.keymap)
+        self._panels["rule"].show(partial(rule_rows, self._news(), hints))
+        menu = self.editor.menu
+        self._panels["tray"].show(menu.rows if menu else partial(tray_rows, self._tray()))
+
+    def _state(self) -> str:
+        if self.transcript.current:
+            return "messages"
+        if self.editor.menu:
+            return "menu"
+        if self.desk and self.desk.chat.busy:
+            return "busy"
+        return "editing" if self.desk and self.desk.chat.draft.editing else "idle"
+
+    def _news(self) -> list[Span]:
+        if self._flash:
+            return [(self._flash, "success")]
+        if not self.transcript.following and not self.transcript.current:
+            return [(f"↓ {self.keymap.name('chat.latest')} to the end", "accent")]
+        if self.desk and self.desk.chat.draft.editing:
+            return status.editing_news(self.desk.chat.draft)
+        return (
+            [("replying elsewhere", "muted")] if self.desk and self.desk.replies_elsewhere() else []
+        )
+
+    def _tray(self) -> list[list[Span]]:
+        if self.desk is None:
+            return [status.queued_line(shown) for shown in self.early]
+        chat = self.desk.chat
+        size = chat.gauge.context_size
+        files = self.desk.composer.costs.lines(size and size - (chat.gauge.used or 0))
+        queued = [status.queued_line(each.draft.shown) for each in chat.queue]
+        return [*queued, *status.kept_lines(chat.draft), *files]
+
+
+def _is_original(desk: "Desk", shown: str) -> bool:
+    """A message under edit may itself start like a command."""
+    editing = desk.chat.draft.editing
+    return editing is not None and editing.text.split()[:1] == shown.split()[:1]

@@ -1,0 +1,71 @@
+"""Completions for the arguments of commands."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from typing import TYPE_CHECKING
+
+from kvchat.sessions.settings import ChatSettings
+from kvchat.tui.chat.mentions import suggest_paths
+from kvchat.tui.commands.files import EXPORTS
+from kvchat.tui.commands.interface import THEMES
+from kvchat.tui.commands.settings import describe_preset, describe_value
+from kvchat.tui.widgets.menu import Suggestion
+
+if TYPE_CHECKING:
+    from kvchat.tui.chat.desk import Desk
+
+
+def words(*choices: str) -> Callable[["Desk", str], list[Suggestion]]:
+    return lambda desk, typed: _among(dict.fromkeys(choices, ""), typed)
+
+
+def themes(desk: "Desk", typed: str) -> list[Suggestion]:
+    return _among(THEMES, typed)
+
+
+def paths(desk: "Desk", typed: str) -> list[Suggestion]:
+    return suggest_paths(typed)
+
+
+def export_targets(desk: "Desk", typed: str) -> list[Suggestion]:
+    first, space, rest = typed.partition(" ")
+    if space and first in EXPORTS:
+        return suggest_paths(rest) if rest else []
+    formats = {name: export.summary for name, export in EXPORTS.items()}
+    return _among(formats, typed) or suggest_paths(typed)
+
+
+def models(desk: "Desk", typed: str) -> list[Suggestion]:
+    from kvchat.backend.models.catalogue import load_catalogue
+
+    catalogue = {entry.name: entry.note for entry in load_catalogue()}
+    files = suggest_paths(typed) if typed else []
+    usable = [each for each in files if each.text.lower().endswith(("/", ".gguf"))]
+    return _among(catalogue, typed) + usable
+
+
+def presets(desk: "Desk", typed: str) -> list[Suggestion]:
+    known = desk.workspace.config.presets
+    return _among({name: describe_preset(preset) for name, preset in known.items()}, typed)
+
+
+def setting_names(desk: "Desk", typed: str) -> list[Suggestion]:
+    current = desk.conversation.settings
+    return [
+        Suggestion(
+            f"{field.name} ",
+            len(typed),
+            f"{field.name} {describe_value(getattr(current, field.name))}",
+            field.metadata["doc"].replace("`", ""),
+        )
+        for field in fields(ChatSettings)
+        if field.name.startswith(typed)
+    ]
+
+
+def _among(choices: Mapping[str, str], typed: str) -> list[Suggestion]:
+    return [
+        Suggestion(name, len(typed), name, detail, final=True)
+        for name, detail in choices.items()
+        if name.lower().startswith(typed.lower())
+    ]

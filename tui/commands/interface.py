@@ -1,0 +1,104 @@
+"""Commands on the interface itself."""
+
+import os
+import shlex
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from textual.app import SuspendNotSupported
+
+from kvchat.backend.errors import KvchatError
+from kvchat.sessions.config import remember
+from kvchat.sessions.validation import unknown_name
+from kvchat.tui.keys import Keymap, key_sections
+
+if TYPE_CHECKING:
+    from kvchat.tui.chat.desk import Desk
+
+THEMES = {"dark": "Light on dark", "light": "Dark on light", "terminal": "The terminal's colours"}
+
+
+def theme(desk: "Desk", name: str) -> None:
+    app = desk.screen.app
+    if app.no_color:
+        raise KvchatError("NO_COLOR is set, so there are no colours.", "Unset it and start again.")
+    if not name:
+        from kvchat.tui.screens.choice import ChoiceScreen
+
+        options = [(key, f"{key}: {summary.lower()}") for key, summary in THEMES.items()]
+        desk.ask(ChoiceScreen("Theme", "", options), lambda chosen: theme(desk, chosen))
+    elif name not in THEMES:
+        raise unknown_name(name, THEMES, "theme")
+    else:
+        app.theme = name
+        remember(desk.workspace.home, "theme", name, ("ui",))
+
+
+def show_help(desk: "Desk", argument: str) -> None:
+    from kvchat.tui.screens.help import HelpScreen
+
+    desk.ask(HelpScreen(help_sections(desk.screen.keymap)))
+
+
+def help_sections(keymap: Keymap) -> list[tuple[str, list[tuple[str, str]]]]:
+    # The registry imports this module.
+    from kvchat.tui.commands.registry import GROUPS
+
+    sections = [
+        (title, [(command.usage, command.summary.replace("`", "")) for command in commands])
+        for title, commands in GROUPS.items()
+    ]
+    for title, bindings in key_sections().items():
+        rows = [(" ".join(keymap.names(each.id or "")), each.description) for each in bindings]
+        sections.append((f"Keys: {title}", rows))
+    return sections
+
+
+def leave(desk: "Desk", argument: str) -> None:
+    desk.screen.app.exit()
+
+
+def external_editor(desk: "Desk", argument: str) -> None:
+    editor, program = desk.screen.editor, _editor_program()
+    desk.save_drafts()
+    with tempfile.TemporaryDirectory(prefix="kvchat-") as folder:
+        path = Path(folder) / "message.md"
+        path.touch(0o600)
+        path.write_text(editor.whole_text, encoding="utf-8", errors="replace")
+        try:
+            with desk.screen.app.suspend():
+                failure = _run([*program, str(path)])
+        except SuspendNotSupported:
+            failure = "needs a terminal"
+        if failure:
+            problem = f"The editor {program[0]} {failure}."
+            raise KvchatError(problem, "Your text is as it was. Set $EDITOR to choose another.")
+        text = path.read_text(encoding="utf-8-sig", errors="replace")
+    editor.put(editor.pastes.shorten(text.rstrip("\n")), undoable=True)
+    desk.screen.action_write()
+
+
+def _editor_program() -> list[str]:
+    """The command is split here and run directly: no shell sees it."""
+    windows = os.name == "nt"
+    named = (os.environ.get("VISUAL") or os.environ.get("EDITOR") or "").strip()
+    if Path(named).is_file():
+        return [named]
+    try:
+        words = shlex.split(named, posix=not windows)
+    except ValueError as error:
+        raise KvchatError(f"$EDITOR cannot be read: {error}.", "Correct its quotes.") from error
+    return [word.strip('"') for word in words] or ["notepad" if windows else "vi"]
+
+
+def _run(command: list[str]) -> str:
+    """What went wrong, if anything. It must not raise: Textual would leave the app suspended."""
+    try:
+        status = subprocess.run(command, check=False).returncode
+    except OSError as error:
+        return f"cannot be started ({error.strerror})"
+    except KeyboardInterrupt:
+        return "was interrupted"
+    return f"ended with status {status}" if status else ""

@@ -1,0 +1,173 @@
+"""Every slash command. Completion, the palette, /help and the manual all read this list."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from kvchat.backend.errors import KvchatError
+from kvchat.tui.commands import (
+    arguments,
+    chats,
+    files,
+    interface,
+    messages,
+    models,
+    reports,
+    room,
+    settings,
+)
+from kvchat.tui.widgets.menu import Suggestion
+
+if TYPE_CHECKING:
+    from kvchat.tui.chat.desk import Desk
+
+# A second slash makes it a path, such as /usr/bin, which is a message like any other.
+_TYPED = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    # Brackets mark what may be left out. Empty for a command that takes nothing.
+    arguments: str
+    summary: str
+    handler: Callable[["Desk", str], None]
+    suggest: Callable[["Desk", str], Sequence[Suggestion]] | None = None
+
+    @property
+    def usage(self) -> str:
+        return f"/{self.name} {self.arguments}".strip()
+
+    @property
+    def needs_argument(self) -> bool:
+        return bool(self.arguments) and not self.arguments.startswith("[")
+
+    def run(self, desk: "Desk", argument: str = "") -> None:
+        if argument and not self.arguments:
+            raise KvchatError(
+                f"/{self.name} takes nothing after it.",
+                "To send this as a message, start it with //.",
+            )
+        if self.needs_argument and not argument:
+            raise KvchatError(f"/{self.name} needs more.", f"Type {self.usage}.")
+        self.handler(desk, argument)
+
+
+_SWITCH = arguments.words("on", "off")
+GROUPS: dict[str, list[Command]] = {
+    "Messages": [
+        Command("tree", "", "Show every branch, and go on from any message", messages.tree),
+        Command("retry", "", "Ask for another reply, as a new branch", messages.retry),
+        Command("continue", "", "Continue a reply that was cut off", messages.extend),
+        Command(
+            "edit",
+            "[reply]",
+            "Edit your last message, or the reply, as a branch",
+            messages.edit,
+            arguments.words("reply"),
+        ),
+        Command(
+            "copy",
+            "[code|N]",
+            "Copy the last reply, or one of its code blocks",
+            messages.copy,
+            arguments.words("code"),
+        ),
+        Command("label", "[TEXT]", "Label the last message, to find it in /tree", messages.label),
+        Command(
+            "attach",
+            "[FILE]",
+            "Attach a text, code or PDF file; alone, detach all",
+            files.attach,
+            arguments.paths,
+        ),
+        Command("compact", "", "Summarise older turns to make room", room.compact),
+    ],
+    "Chats": [
+        Command("new", "", "Start a new chat", chats.new),
+        Command("resume", "[WORDS]", "Choose a chat, or search every message", chats.pick_chat),
+        Command("fork", "", "Copy this branch into a new chat", chats.fork),
+        Command("rename", "[TITLE]", "Rename this chat", chats.rename),
+        Command("pin", "", "Pin this chat to the top of the list, or unpin it", chats.pin),
+        Command("delete", "", "Delete this chat", chats.delete),
+        Command("undo", "", "Bring back the chat that /delete removed", chats.undo),
+        Command(
+            "import",
+            "FILE",
+            "Import chats from a file, a folder or a zip",
+            files.import_chats,
+            arguments.paths,
+        ),
+        Command(
+            "export",
+            "[FORMAT] [FILE]",
+            "Save as markdown, html, json, openai or bundle",
+            files.export,
+            arguments.export_targets,
+        ),
+    ],
+    "Model": [
+        Command("model", "[NAME]", "Switch model", models.model, arguments.models),
+        Command("system", "[TEXT]", "Set or edit the system prompt", settings.system),
+        Command(
+            "preset",
+            "[NAME|save NAME]",
+            "Apply a preset, or save these settings as one",
+            settings.preset,
+            arguments.presets,
+        ),
+        Command(
+            "set",
+            "[NAME [VALUE]]",
+            "Show or change a setting; `default` clears it",
+            settings.set_value,
+            arguments.setting_names,
+        ),
+        Command("think", "[on|off]", "Turn reasoning on or off", settings.think, _SWITCH),
+    ],
+    "Cache": [
+        Command("stats", "", "Plot what each turn reused and how long it took", reports.stats),
+        Command("cache", "", "Show the checkpoints' size and what they saved", reports.cache),
+        Command(
+            "replay",
+            "[MODEL]",
+            "Ask every message again and compare the replies",
+            reports.replay,
+            arguments.models,
+        ),
+        Command(
+            "background",
+            "[on|off]",
+            "Turn warming and reading ahead on or off",
+            settings.background,
+            _SWITCH,
+        ),
+    ],
+    "Interface": [
+        Command("theme", "[NAME]", "Change the colours", interface.theme, arguments.themes),
+        Command("editor", "", "Write the message in $EDITOR", interface.external_editor),
+        Command("help", "", "List the commands and keys", interface.show_help),
+        Command("quit", "", "Quit", interface.leave),
+    ],
+}
+COMMANDS = {command.name: command for group in GROUPS.values() for command in group}
+_ALIASES = {"exit": "quit", "clear": "new", "search": "resume"}
+
+
+def parse(text: str) -> tuple[str, str] | None:
+    """The name and argument of a typed command, or None for a message."""
+    typed = _TYPED.fullmatch(text.rstrip())
+    return (typed[1].lower(), typed[2] or "") if typed else None
+
+
+def find(name: str) -> Command:
+    if command := COMMANDS.get(_ALIASES.get(name, name)):
+        return command
+    from difflib import get_close_matches
+
+    close = get_close_matches(name, COMMANDS, n=1)
+    hint = f"Did you mean /{close[0]}?" if close else "/help lists them."
+    raise KvchatError(
+        f"There is no command /{name}.", f"{hint} To send this as a message, start it with //."
+    )

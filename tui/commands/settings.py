@@ -1,0 +1,155 @@
+"""Commands that change a chat's settings. One that forces a re-read says so first."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import TYPE_CHECKING
+
+from kvchat.backend.errors import KvchatError
+from kvchat.backend.units import format_seconds
+from kvchat.sessions.config import remember
+from kvchat.sessions.model import BranchCost
+from kvchat.sessions.settings import LOCAL_SETTINGS, ChatSettings
+from kvchat.sessions.validation import build, unknown_name
+
+if TYPE_CHECKING:
+    from kvchat.tui.chat.desk import Desk
+
+_NAMES = [field.name for field in fields(ChatSettings)]
+_LONGEST_VALUE = 60
+
+
+def change(
+    desk: "Desk", changes: Mapping[str, object], then: Callable[[], None] | None = None
+) -> None:
+    """Apply `changes`, asking first if the chat would be read again. None clears a setting."""
+    chat = desk.chat
+    build(ChatSettings, {name: value for name, value in changes.items() if value is not None})
+
+    def apply() -> None:
+        chat.conversation.configure(**changes)
+        if changes.keys() & LOCAL_SETTINGS:
+            chat.engine = None
+        if then:
+            then()
+        else:
+            now = chat.conversation.settings
+            desk.flash(
+                ", ".join(f"{name} {describe_value(getattr(now, name))}" for name in changes)
+            )
+        chat.moved()
+
+    cost = chat.conversation.cost_of(**changes)
+    if not cost.tokens or not chat.conversation.leaf:
+        apply()
+        return
+    from kvchat.tui.screens.choice import ChoiceScreen
+
+    options = [("change", "Change it"), ("keep", "Leave it as it is")]
+    question = ChoiceScreen("The chat will be read again", _describe_cost(cost), options)
+    desk.ask(question, lambda answer: apply() if answer == "change" else None)
+
+
+def _describe_cost(cost: BranchCost) -> str:
+    tokens = f"{'about ' if cost.estimated else ''}{cost.tokens:,} tokens"
+    wait = f", which takes about {format_seconds(cost.seconds)}" if cost.seconds else ""
+    return f"After this change the model must re-read {tokens}{wait}."
+
+
+def describe_value(value: object) -> str:
+    if value is None:
+        return "(default)"
+    text = {"True": "on", "False": "off"}[str(value)] if isinstance(value, bool) else str(value)
+    text = " ".join(text.split())
+    return "= " + (text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…")
+
+
+def describe_preset(preset: ChatSettings) -> str:
+    return ", ".join(f"{name} {describe_value(value)}" for name, value in preset.chosen().items())
+
+
+def system(desk: "Desk", text: str) -> None:
+    current = desk.conversation.settings.system or ""
+
+    def apply(prompt: str) -> None:
+        if prompt.strip() != current.strip():
+            change(desk, {"system": prompt.strip()})
+
+    if text:
+        apply(text)
+    else:
+        desk.ask_text("System prompt (empty removes it)", current, apply, multiline=True)
+
+
+def set_value(desk: "Desk", argument: str) -> None:
+    name, _, value = argument.partition(" ")
+    name, equals, attached = name.partition("=")
+    value = f"{attached} {value}".strip() if equals else value.strip().removeprefix("=").strip()
+    name = name.lower().replace("-", "_")
+    current = desk.conversation.settings
+    if not name:
+        lines = [f"{name} {describe_value(value)}" for name, value in current.chosen().items()]
+        rest = "Type /set and a space to list every setting."
+        desk.tell("\n".join(lines) or "Every setting is at its default.", rest)
+    elif name not in _NAMES:
+        raise unknown_name(name, _NAMES)
+    elif not value:
+        doc = fields(ChatSettings)[_NAMES.index(name)].metadata["doc"].replace("`", "")
+        desk.tell(f"{name} {describe_value(getattr(current, name))}", doc)
+    else:
+        change(desk, {name: None if value == "default" else value})
+
+
+def think(desk: "Desk", argument: str) -> None:
+    # Left unset, the model's template decides. The last reply shows what it decided.
+    thinking = desk.conversation.settings.thinking
+    if thinking is None:
+        replies = [each for each in desk.conversation.path() if each.role == "assistant"]
+        thinking = any(reply.reasoning for reply in replies[-1:])
+    change(desk, {"thinking": _switch(argument, thinking)})
+
+
+def background(desk: "Desk", argument: str) -> None:
+    workspace = desk.workspace
+    wanted = _switch(argument, workspace.config.cache.background)
+    remember(workspace.home, "background", wanted, ("cache",))
+    cache = replace(workspace.config.cache, background=wanted)
+    workspace.config = replace(workspace.config, cache=cache)
+    desk.flash(f"Background work is {'on' if wanted else 'off'}.")
+    desk.chat.prepare()
+
+
+def preset(desk: "Desk", argument: str) -> None:
+    presets = desk.workspace.config.presets
+    verb, _, name = argument.partition(" ")
+    if argument in presets:
+        change(desk, presets[argument].chosen(), lambda: desk.flash(f"Using preset {argument}."))
+    elif verb == "save" and name.strip():
+        _save_preset(desk, name.strip())
+    elif not presets or verb == "save":
+        problem = "A preset needs a name." if verb == "save" else "There are no presets yet."
+        raise KvchatError(problem, "/preset save NAME keeps this chat's settings as one.")
+    elif argument:
+        raise unknown_name(argument, presets, "preset")
+    else:
+        from kvchat.tui.screens.choice import ChoiceScreen
+
+        options = [(name, f"{name}: {describe_preset(each)}") for name, each in presets.items()]
+        desk.ask(ChoiceScreen("Presets", "", options), lambda chosen: preset(desk, chosen))
+
+
+def _save_preset(desk: "Desk", name: str) -> None:
+    workspace = desk.workspace
+    chosen = desk.conversation.settings.chosen()
+    values = {key: value for key, value in chosen.items() if key not in LOCAL_SETTINGS}
+    if not values:
+        raise KvchatError("There is nothing to save.", "Use /system or /set first.")
+    remember(workspace.home, name, values, ("presets",))
+    presets = {**workspace.config.presets, name: ChatSettings(**values)}
+    workspace.config = replace(workspace.config, presets=presets)
+    desk.flash(f"Saved preset {name}.")
+
+
+def _switch(argument: str, current: bool) -> bool:
+    if argument.lower() not in ("", "on", "off"):
+        raise KvchatError(f"{argument!r} is neither on nor off.", "With neither, it flips.")
+    return argument.lower() == "on" if argument else not current

@@ -1,0 +1,163 @@
+"""Starts the app, and sees that nothing is lost however it ends."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvchat.backend.errors import ConfigError
+from kvchat.backend.home import Home
+from kvchat.sessions.config import Config, load_config
+from kvchat.sessions.settings import ChatSettings
+
+if TYPE_CHECKING:
+    from kvchat.sessions.workspace import Workspace
+    from kvchat.tui.app import ChatApp, Opened
+
+# How long the app may take to leave after a signal. Writing to a closed terminal can block it.
+_GRACE_SECONDS = 3.0
+
+
+class _Loader:
+    """Opens the store and the chat once, whether the app or the way out asks first."""
+
+    def __init__(
+        self, home: Home, config: Config, flags: ChatSettings, latest: bool, chat_id: str | None
+    ) -> None:
+        self.workspace: Workspace | None = None
+        self._home, self._config, self._flags = home, config, flags
+        self._latest, self._chat_id = latest, chat_id
+        self._lock = threading.Lock()
+        self._opened: Opened | None = None
+
+    def __call__(self) -> "Opened":
+        with self._lock:
+            try:
+                self._opened = self._opened or self._open()
+            finally:
+                gc.freeze()
+                gc.enable()
+            return self._opened
+
+    def _open(self) -> "Opened":
+        from kvchat.sessions.workspace import Workspace
+
+        self.workspace = workspace = Workspace(self._home, self._config)
+        if chat_id := workspace.store.latest() if self._latest else self._chat_id:
+            import_module("kvchat.tui.render.markdown")
+            return workspace, workspace.open_chat(chat_id, self._flags)
+        return workspace, workspace.new_chat(self._flags)
+
+
+def launch(settings: ChatSettings, latest: bool = False, resume: str | None = None) -> None:
+    """`resume` is a chat's id, or "" to choose from a list. Raises KvchatError."""
+    home = Home.locate()
+    config = load_config(home)
+    loader = _Loader(home, config, settings, latest, resume)
+    # Start-up makes many objects and little garbage. The loader turns collection back on.
+    gc.disable()
+    try:
+        app = _build(home, config, loader, settings, pick=resume == "")
+        ending = _Ending(app, loader)
+        try:
+            ending.watch_signals()
+            app.run()
+        finally:
+            ending.finish()
+    finally:
+        gc.enable()
+    if app.failure:
+        from kvchat.tui.chat.failures import explain
+
+        raise explain(app.failure, home)
+    if app.return_code:
+        sys.exit(app.return_code)
+
+
+def _build(home: Home, config: Config, load: _Loader, flags: ChatSettings, pick: bool) -> "ChatApp":
+    from kvchat.tui.app import ChatApp
+    from kvchat.tui.keys import Keymap
+    from kvchat.tui.terminal_input import keep_pastes_whole
+
+    try:
+        keymap = Keymap(config.keys)
+    except ConfigError as error:
+        raise ConfigError(f"{home.config_file}: {error.problem}", error.next_step) from error
+    keep_pastes_whole()
+    return ChatApp(load, flags, keymap, config.ui.theme, pick)
+
+
+class _Ending:
+    def __init__(self, app: "ChatApp", loader: _Loader) -> None:
+        self._app = app
+        self._loader = loader
+        self._lock = threading.Lock()
+        self._finished = False
+
+    def watch_signals(self) -> None:
+        for name in ("SIGHUP", "SIGTERM"):
+            if hasattr(signal, name):
+                signal.signal(getattr(signal, name), self._on_signal)
+
+    def finish(self) -> None:
+        """Keep the draft, let replies and saves end, and say how to come back."""
+        from kvchat.tui.cli.output import Progress, say
+
+        with self._lock:
+            if self._finished:
+                return
+            self._finished = True
+            try:
+                self._keep_text()
+            finally:
+                if self._loader.workspace:
+                    with Progress() as progress:
+                        self._loader.workspace.close(progress)
+            if (desk := self._app.chat_screen.desk) and desk.conversation.stored:
+                say(f"Resume this chat with: kvchat -r {desk.conversation.chat.id}")
+
+    def _keep_text(self) -> None:
+        """Unsent text goes into the draft, or failing that onto the terminal."""
+        from kvchat.tui.cli.output import note
+
+        screen = self._app.chat_screen
+        typed = screen.editor.pastes.expand("\n".join([*screen.early, screen.editor.text])).strip()
+        try:
+            if screen.desk:
+                screen.desk.save_drafts()
+            elif typed and not self._app.failure:
+                workspace, conversation = self._loader()
+                key = conversation.chat.id if conversation.stored else None
+                workspace.store.set_draft(key, f"{workspace.store.draft(key)}\n{typed}".strip())
+            elif typed:
+                note(f"You had typed:\n{typed}")
+        except Exception:
+            note(f"Your draft could not be stored:\n{typed}")
+            raise
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if number != signal.SIGTERM:
+            # The terminal is gone, and each write to it would fail.
+            nowhere = os.open(os.devnull, os.O_WRONLY)
+            os.dup2(nowhere, 1)
+            os.dup2(nowhere, 2)
+        status = 128 + number
+        watchdog = threading.Timer(_GRACE_SECONDS, self._force, (status,))
+        watchdog.daemon = True
+        watchdog.start()
+        # Posted from another thread, the request also wakes the event loop.
+        threading.Thread(target=self._leave, args=(status,), daemon=True).start()
+
+    def _leave(self, status: int) -> None:
+        with suppress(RuntimeError):
+            self._app.call_later(self._app.exit, return_code=status)
+
+    def _force(self, status: int) -> None:
+        try:
+            self.finish()
+        finally:
+            os._exit(status)
