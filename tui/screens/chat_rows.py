@@ -1,6 +1,6 @@
 """The rows of the chat picker, and the preview of each."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -12,16 +12,18 @@ from kvchat.tui.printable import one_line, printable
 from kvchat.tui.screens import message_text
 from kvchat.tui.screens.prose import MATCH, age, beside, counted, marked
 
+_HITS_A_CHAT = 4
 _PREVIEW_MESSAGES = 2
 _QUESTION_LINES = 3
 
 
 @dataclass(frozen=True, slots=True)
 class ChatRow:
-    """A chat, or under it one of its messages that matches the search."""
+    """A chat, or under it a message that matches the search, or a count of `more` that do."""
 
     chat: ChatSummary
     hit: SearchHit | None = None
+    more: int = 0
 
     @property
     def key(self) -> tuple[str, str | None]:
@@ -34,7 +36,10 @@ def title_matches(chat: ChatSummary, words: Sequence[str]) -> bool:
 
 
 def chat_rows(
-    chats: Sequence[ChatSummary], words: Sequence[str], hits: Sequence[SearchHit]
+    chats: Sequence[ChatSummary],
+    words: Sequence[str],
+    hits: Sequence[SearchHit],
+    unfolded: Container[str],
 ) -> list[ChatRow]:
     """Chats whose title matches come first, then the others with hits. Hits follow their chat."""
     by_id = {chat.id: chat for chat in chats}
@@ -44,11 +49,15 @@ def chat_rows(
     for hit in hits:
         if hit.chat_id in by_id:
             found.setdefault(hit.chat_id, []).append(hit)
-    return [
-        ChatRow(by_id[chat_id], hit)
-        for chat_id, own_hits in found.items()
-        for hit in (None, *own_hits)
-    ]
+    rows = []
+    for chat_id, own in found.items():
+        # One long chat must not push all the others off the screen.
+        whole = chat_id in unfolded or len(own) <= _HITS_A_CHAT
+        shown = own if whole else own[: _HITS_A_CHAT - 1]
+        rows += [ChatRow(by_id[chat_id], hit) for hit in (None, *shown)]
+        if not whole:
+            rows.append(ChatRow(by_id[chat_id], own[len(shown)], len(own) - len(shown)))
+    return rows
 
 
 def title_of(chat: ChatSummary) -> str:
@@ -56,6 +65,8 @@ def title_of(chat: ChatSummary) -> str:
 
 
 def draw_row(row: ChatRow, width: int, words: Sequence[str], current: bool) -> Content:
+    if row.more:
+        return Content.styled(f"    ▸ {row.more:,} more in this chat", "dim")
     if row.hit:
         role = message_text.role_tag(row.hit.role)
         return Content.assemble("    ", role, " ", _snippet(row.hit, width - 9))

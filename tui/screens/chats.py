@@ -30,7 +30,9 @@ from kvchat.tui.screens.undo import ChatBin
 if TYPE_CHECKING:
     from kvchat.sessions.workspace import Workspace
 
-MOST_HITS = 100
+# A few hits come at once, and the rest when the typing pauses.
+_FIRST_HITS, _MOST_HITS = 60, 1000
+_PAUSE_SECONDS = 0.3
 # A preview loads its whole chat, which must not hold up typing or moving through the list.
 _MOST_PREVIEWED_MESSAGES = 5000
 _PREVIEW_SECONDS = 0.06
@@ -52,6 +54,8 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         self._chats: list[ChatSummary] | None = None
         self._hits: list[SearchHit] = []
         self._shown: list[ChatRow] = []
+        self._hit_limit = _FIRST_HITS
+        self._unfolded: set[str] = set()
         self._searching = True
         self._chosen_early = False
         self._deleted = ChatBin(workspace)
@@ -76,6 +80,8 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         return self._shown[self._rows.cursor] if self._shown else None
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
+        if action == "choose":
+            return self._searching or bool(self._shown)
         if action in ("rename", "pin", "delete"):
             return bool(self._shown)
         return action != "undo" or bool(self._deleted)
@@ -83,7 +89,9 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
     def hint_for(self, binding: Binding) -> str:
         if binding.id == "chats.pin" and self.selected and self.selected.chat.pinned:
             return "unpin"
-        return "open" if binding.id == CHOOSE.id else super().hint_for(binding)
+        if binding.id == CHOOSE.id:
+            return "show them" if self.selected and self.selected.more else "open"
+        return super().hint_for(binding)
 
     def search_changed(self) -> None:
         self._searching, self._chosen_early = True, False
@@ -91,7 +99,7 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
 
         def search() -> tuple[list[ChatSummary] | None, list[SearchHit]]:
             chats = store.list_chats() if known is None else None
-            return chats, store.search(text, MOST_HITS) if text else []
+            return chats, store.search(text, _FIRST_HITS) if text else []
 
         self.in_background("search", search, self._found, self._search_failed)
 
@@ -105,6 +113,9 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
     def action_choose(self) -> None:
         if self._searching:
             self._chosen_early = True
+        elif self.selected and self.selected.more:
+            self._unfolded.add(self.selected.chat.id)
+            self._arrange(self.selected.key)
         elif self.selected:
             self.finish(ChatChoice(*self.selected.key))
 
@@ -137,17 +148,29 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
     def action_undo(self) -> None:
         chat = self._deleted.undo().chat
         if self.searched:
-            self._hits = self._workspace.store.search(self.searched, MOST_HITS)
+            self._hits = self._workspace.store.search(self.searched, self._hit_limit)
         self._list_again((chat.id, None))
 
     def _found(self, found: tuple[list[ChatSummary] | None, list[SearchHit]]) -> None:
         chats, self._hits = found
         self._chats = self._chats if chats is None else chats
-        self._searching = False
-        self._shown = chat_rows(self._chats or [], self.words, self._hits)
+        self._searching, self._hit_limit = False, _FIRST_HITS
+        self._unfolded.clear()
+        self._shown = chat_rows(self._chats or [], self.words, self._hits, self._unfolded)
         self._show(next((at for at, row in enumerate(self._shown) if self._is_wanted(row)), 0))
         if self._chosen_early:
             self.action_choose()
+        elif len(self._hits) == _FIRST_HITS:
+            self.set_timer(_PAUSE_SECONDS, partial(self._search_further, self.searched))
+
+    def _search_further(self, text: str) -> None:
+        def found(hits: list[SearchHit]) -> None:
+            self._hits, self._hit_limit = hits, _MOST_HITS
+            self._arrange(self.selected.key if self.selected else None)
+
+        if text == self.searched and not self._searching:
+            search = partial(self._workspace.store.search, text, _MOST_HITS)
+            self.in_background("search", search, found)
 
     def _search_failed(self, error: KvchatError) -> None:
         self._searching = False
@@ -161,7 +184,11 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
 
     def _list_again(self, key: tuple[str, str | None] | None) -> None:
         self._chats = self._workspace.store.list_chats()
-        self._shown = chat_rows(self._chats, self.words, self._hits)
+        self._arrange(key)
+
+    def _arrange(self, key: tuple[str, str | None] | None) -> None:
+        """Lay the rows out again, with the cursor on `key` or else where it is."""
+        self._shown = chat_rows(self._chats or [], self.words, self._hits, self._unfolded)
         places = (at for at, row in enumerate(self._shown) if row.key == key)
         self._show(next(places, self._rows.cursor))
 
@@ -169,11 +196,10 @@ class ChatsScreen(SearchOverlay[ChatChoice]):
         empty = "Nothing matches." if self._chats else "No chats yet. /import brings in old ones."
         self._rows.show(len(self._shown), cursor, empty=empty)
         summary = counted(sum(row.hit is None for row in self._shown), "chat")
-        if len(self._hits) >= MOST_HITS:
-            summary = f"the latest {MOST_HITS} matching messages; more words narrow it"
-        elif self.searched:
-            found = counted(sum(row.hit is not None for row in self._shown), "message")
-            summary = f"{found} · {summary}"
+        if self.searched:
+            found = counted(sum(row.more or row.hit is not None for row in self._shown), "message")
+            latest = "the latest " if len(self._hits) >= self._hit_limit else ""
+            summary = f"{latest}{found} · {summary}"
         self._heading.show(right=Content.styled(summary, "dim"))
 
     def _draw_row(self, index: int, width: int) -> Content:

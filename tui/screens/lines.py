@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from textual import events
 from textual.cache import LRUCache
 from textual.content import Content
-from textual.geometry import Size
+from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
@@ -66,6 +66,7 @@ class RowList(LineView):
         self._empty = ""
         self._strips: LRUCache[tuple[int, bool, int], Strip] = LRUCache(_CACHED_ROWS)
         self._captions: frozenset[int] = frozenset()
+        self._drawn_height = 0
         self.count = 0
         self.cursor = 0
 
@@ -77,8 +78,6 @@ class RowList(LineView):
         self.virtual_size = Size(0, count)
         self.redraw()
         self.select(cursor)
-        # The new length is known to the scrollbar only after the next layout.
-        self.call_after_refresh(self._reveal)
 
     def redraw(self) -> None:
         self._strips.clear()
@@ -105,8 +104,12 @@ class RowList(LineView):
         step = self.distance(move, self.size.height, self.count)
         self.select(self.cursor + step, step)
 
-    def on_resize(self) -> None:
-        self._reveal()
+    def render_lines(self, crop: Region) -> list[Strip]:
+        # The resize event comes a frame late, which would flash the top of the list.
+        if self.size.height != self._drawn_height:
+            self._drawn_height = self.size.height
+            self._reveal()
+        return super().render_lines(crop)
 
     def on_click(self, event: events.Click) -> None:
         offset = event.get_content_offset(self)
@@ -134,8 +137,10 @@ class RowList(LineView):
         if not selected:
             return self.to_strip(" " * len(_MARKER) + line, self.visual_style)
         if self.app.native_ansi_color:
-            # Reversed, each colour would become a block of its own.
-            line = line.without_spans
+            # The terminal's background is unknown, so it cannot be shaded. Reversed, each colour
+            # would become a block of its own.
+            text = Content(_MARKER + line.plain).truncate(width, ellipsis=True, pad=True)
+            return self.to_strip(text.stylize("reverse"), self.visual_style)
         marker = Content.styled(_MARKER, "bold")
         return self.to_strip(marker + line, self.get_visual_style("row-list--cursor"))
 

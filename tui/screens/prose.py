@@ -73,5 +73,5 @@ def age(moment: float, now: float | None = None) -> str:
 
 
 def bar(share: float, width: int, style: str = "$primary") -> Content:
-    filled = round(max(0.0, min(share, 1.0)) * width)
+    filled = max(round(min(share, 1.0) * width), 1) if share > 0 else 0
     return Content.assemble(("█" * filled, style), ("░" * (width - filled), "dim"))

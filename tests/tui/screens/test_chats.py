@@ -65,6 +65,18 @@ async def test_hits_stand_under_their_chat_with_the_match_picked_out(workspace):
         await shown.until("Nothing matches.")
 
 
+async def test_a_chat_full_of_hits_leaves_room_for_the_others(workspace):
+    many = messages_from("\n".join(f"m{at} - you Still hungry {at}" for at in range(200)))
+    stored(workspace, many, id="many", title="Many")
+    async with showing(ChatsScreen, workspace, None, "hungry") as shown:
+        await shown.until("201 messages · 2 chats")
+        assert "Sourdough starter" in shown.text
+        await shown.press("down", "down", "down")
+        assert "197 more in this chat" in shown.selected
+        await shown.press("enter", "down", "enter")
+        assert shown.result == ChatChoice("many", "m195")
+
+
 async def test_rename_and_pin(workspace):
     opened = workspace.open_chat("bread")
     async with showing(ChatsScreen, workspace, "rust") as shown:

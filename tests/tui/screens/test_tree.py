@@ -150,6 +150,9 @@ async def test_any_text_at_any_size(workspace, theme):
     chat = workspace.open_chat(stored(workspace, messages, title=HOSTILE))
     async with showing(TreeScreen, chat, theme=theme) as shown:
         assert "(cut off)" in shown.selected
+        row = shown.lines.index(shown.selected)
+        cursor, other = (shown.app.screen.get_style_at(70, y) for y in (row, row + 1))
+        assert cursor.reverse or cursor.bgcolor != other.bgcolor
         for size in ((120, 40), (12, 5), (80, 24)):
             await shown.pilot.resize_terminal(*size)
             await shown.press("down", "ctrl+e", "up")
