@@ -102,9 +102,12 @@ def _content(body: Json) -> Content:
 
 
 def _without_citations(text: str) -> str:
-    if text.isascii():
-        return text
-    return _STRAY_MARKS.sub("", _SPAN.sub(_visible_part, _OLD_CITATION.sub("", text)))
+    # Looking for one character first is many times faster than the patterns.
+    if "†" in text:
+        text = _OLD_CITATION.sub("", text)
+    if "\ue200" in text or "\ue203" in text:
+        text = _STRAY_MARKS.sub("", _SPAN.sub(_visible_part, text))
+    return text
 
 
 def _visible_part(span: re.Match[str]) -> str:

@@ -18,6 +18,7 @@ from kvchat.sessions.formats.values import Json, table, tables
 # The order matters: llama.cpp's header would pass for pi's, and several have `messages`.
 FORMATS = (
     native.FORMAT,
+    native.BUNDLED,
     llamacpp.LINES,
     pi.FORMAT,
     chatgpt.FORMAT,

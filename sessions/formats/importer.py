@@ -26,7 +26,7 @@ from kvchat.sessions.model import ChatRecord
 from kvchat.sessions.store.chats import Store
 
 # Small chats share a transaction, up to about this many characters.
-_BATCH_CHARACTERS = 2_000_000
+_BATCH_CHARACTERS = 4_000_000
 _ROW_CHARACTERS = 1000
 _REPORT_SECONDS = 0.1
 _EXAMPLES = 3
@@ -150,7 +150,7 @@ class _Import:
 
     def _nothing_found(self) -> InputError:
         if errors := self._failures or self._others:
-            more = f" Nor can {len(errors) - 1:,} more be imported." if errors[1:] else ""
+            more = f" {len(errors) - 1:,} more failed too." if errors[1:] else ""
             return InputError(errors[0].problem + more, errors[0].next_step)
         if self._skipped:
             return InputError(" ".join(self._result().warnings), "Export or download it again.")

@@ -18,6 +18,7 @@ from kvchat.sessions.validation import build
 
 VERSION = 1
 LOCAL_CHOICES = "Settings ignored because a file may not choose a model, program, server or cache"
+NO_CACHE = "Bundles imported without their cache (to get it, name the bundle's own file)"
 
 _MARK = "kvchat"
 _CHAT_FIELDS = ("id", "title", "created_at", "updated_at", "active_message_id", "pinned")
@@ -32,11 +33,11 @@ def to_document(record: ChatRecord) -> Json:
         "version": VERSION,
         **{name: getattr(chat, name) for name in _CHAT_FIELDS},
         "settings": _portable(chat.settings.chosen()),
-        "messages": [message_document(message) for message in record.messages],
+        "messages": [_message_document(message) for message in record.messages],
     }
 
 
-def message_document(message: Message) -> Json:
+def _message_document(message: Message) -> Json:
     document = {name: getattr(message, name) for name in _types(Message)}
     document["attachments"] = [asdict(file) for file in message.attachments]
     document["tool_calls"] = [asdict(call) for call in message.tool_calls]
@@ -147,4 +148,16 @@ def _read(document: Json) -> Restored:
     return Restored(from_document(document), +Counter({LOCAL_CHOICES: ignored}))
 
 
-FORMAT = single(_MARK, lambda record: record.get("format") == _MARK, _read)
+def _is_document(record: Json) -> bool:
+    return record.get("format") == _MARK
+
+
+def _read_bundled(manifest: Json) -> Restored:
+    restored = _read(manifest["chat"])
+    restored.left_out[NO_CACHE] += 1
+    return restored
+
+
+FORMAT = single(_MARK, _is_document, _read)
+# A bundle that is met in a folder, a zip or a pipe still gives its chat.
+BUNDLED = single(_MARK, lambda record: _is_document(table(record, "chat")), _read_bundled)

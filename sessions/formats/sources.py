@@ -26,6 +26,7 @@ _SMALL_BYTES = 100_000_000
 _ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|webp|heic|wav|mp[34]|m4a|webm|mov|pdf|gguf)$", re.IGNORECASE)
 _CONVERSATIONS = re.compile(r"conversations(-\d+)?\.json|conversations.*\.zip", re.IGNORECASE)
+_BUNDLED_CHAT = "kvchat-bundle.json"
 _CHATGPT_MARKS = ("export_manifest.json", "chat.html")
 # What reading a file, or a member of a damaged zip, can raise.
 READ_ERRORS = (OSError, EOFError, zipfile.BadZipFile, zlib.error)
@@ -109,7 +110,8 @@ class Sources:
     def _members(
         self, place: Place, archive: zipfile.ZipFile, depth: int
     ) -> Iterator[Source | Unreadable]:
-        wanted = set(_likely_chats(archive.namelist()))
+        names = archive.namelist()
+        wanted = {_BUNDLED_CHAT} & set(names) or set(_likely_chats(names))
         members = [member for member in archive.infolist() if member.filename in wanted]
         # zipfile reads no further than the size that a member declares.
         self._allowance -= (size := sum(member.file_size for member in members))

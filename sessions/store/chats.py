@@ -139,7 +139,7 @@ class Store:
         with self._database.write() as connection:
             if _exists(connection, record.chat.id):
                 raise StoreError(f"Chat {record.chat.id} is already stored.", "Open it instead.")
-            _insert(connection, record)
+            _insert(connection, [record])
 
     def merge_chat(self, record: ChatRecord) -> int:
         """Add a chat, or only the messages that it lacks. Returns how many were added."""
@@ -150,7 +150,16 @@ class Store:
         if not records:
             return []
         with self._database.write() as connection:
-            return [_merge(connection, record) for record in records]
+            wanted = chats.c.id.in_([record.chat.id for record in records])
+            stored = set(connection.scalars(select(chats.c.id).where(wanted)))
+            new = {r.chat.id: r for r in reversed(records) if r.chat.id not in stored}
+            _insert(connection, list(reversed(new.values())))
+            return [
+                len(record.messages)
+                if new.pop(record.chat.id, None)
+                else _extend(connection, record)
+                for record in records
+            ]
 
     def update_chat(self, chat_id: str, **changes: Unpack[ChatChanges]) -> None:
         """Change only the given fields. The chat keeps its place in the list."""
@@ -177,7 +186,9 @@ class Store:
                 message_rows.require(connection, chat_id, parent_id)
             streaming = any(message.status == "streaming" for message in messages)
             owner = self._owners.claim() if streaming else None
-            message_rows.add(connection, chat_id, messages, owner, self._deleted_keys.get(chat_id))
+            message_rows.add(
+                connection, {chat_id: messages}, owner, self._deleted_keys.get(chat_id)
+            )
 
     def update_stream(self, chat_id: str, message_id: str, text: str, reasoning: str) -> None:
         """Commit a streaming reply's text so far."""
@@ -260,19 +271,17 @@ def _chat(connection: Connection, chat_id: str) -> Chat:
     return rows.chat_from(row)
 
 
-def _insert(connection: Connection, record: ChatRecord) -> None:
-    connection.execute(insert(chats), rows.chat_values(record.chat))
-    message_rows.add(connection, record.chat.id, record.messages)
+def _insert(connection: Connection, records: Sequence[ChatRecord]) -> None:
+    if records:
+        connection.execute(insert(chats), [rows.chat_values(record.chat) for record in records])
+        message_rows.add(connection, {record.chat.id: record.messages for record in records})
 
 
-def _merge(connection: Connection, record: ChatRecord) -> int:
+def _extend(connection: Connection, record: ChatRecord) -> int:
     incoming = record.chat
-    if not _exists(connection, incoming.id):
-        _insert(connection, record)
-        return len(record.messages)
     known = message_rows.ids(connection, incoming.id)
     added = [message for message in record.messages if message.id not in known]
-    message_rows.add(connection, incoming.id, added)
+    message_rows.add(connection, {incoming.id: added})
     # The place where the user last was wins, whichever side that is on.
     if added and incoming.updated_at >= _chat(connection, incoming.id).updated_at:
         place = {"active_message_id": incoming.active_message_id}

@@ -70,6 +70,8 @@ class Database:
         connection = connect(self.path, BUSY_SECONDS)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA secure_delete = ON")
+        # In KiB, and taken only as needed. An import's transaction then fits without spilling.
+        connection.execute("PRAGMA cache_size = -16000")
         return connection
 
     def _open(self) -> None:

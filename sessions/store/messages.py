@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, insert, select, update
@@ -13,6 +14,7 @@ from kvchat.sessions.store.tables import messages, runs, sequences
 
 # Bounds the memory that a very long chat takes on its way in or out.
 _BATCH = 500
+_LAST_KEY = select(sequences.c.seq).where(sequences.c.name == "messages")
 
 
 def at(chat_id: str, message_id: str) -> Any:
@@ -41,24 +43,21 @@ def require(connection: Connection, chat_id: str, message_id: str) -> None:
 
 def add(
     connection: Connection,
-    chat_id: str,
-    added: Sequence[Message],
+    added: Mapping[str, Sequence[Message]],
     owner: str | None = None,
     old_keys: Mapping[str, int] | None = None,
 ) -> None:
-    """Store messages, parents first. One that is streaming with no owner counts as interrupted."""
-    last = connection.scalar(select(sequences.c.seq).where(sequences.c.name == "messages")) or 0
-    entries = [
-        ((old_keys or {}).get(message.id, key), message if owner else _settled(message))
-        for key, message in enumerate(added, last + 1)
-    ]
-    for start in range(0, len(entries), _BATCH):
-        batch = entries[start : start + _BATCH]
-        values = [
-            _values(message, owner) | {"key": key, "chat_id": chat_id} for key, message in batch
-        ]
+    """Store each chat's messages, parents first. With no owner, streaming means interrupted."""
+    placed = ((chat_id, message) for chat_id, each in added.items() for message in each)
+    numbered = enumerate(placed, (connection.scalar(_LAST_KEY) or 0) + 1)
+    while batch := list(islice(numbered, _BATCH)):
+        entries, values = [], []
+        for new_key, (chat_id, given) in batch:
+            key = old_keys.get(given.id, new_key) if old_keys else new_key
+            entries.append((key, message := given if owner else _settled(given)))
+            values.append(_values(message, owner) | {"key": key, "chat_id": chat_id})
         connection.execute(insert(messages), values)
-        _add_details(connection, batch)
+        _add_details(connection, entries)
 
 
 def finish(connection: Connection, chat_id: str, message: Message) -> None:

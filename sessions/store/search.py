@@ -45,7 +45,8 @@ def _spaced(text: str) -> str:
     text = text.replace("\0", " ")
     if text.isascii():
         return text
-    text = _pattern("[\ud800-\udfff\ufe0e\ufe0f]").sub(" ", text)
+    # SQLite cannot take lone surrogates, and the marks that pick an emoji's style are no words.
+    text = text.encode(errors="replace").decode().replace("\ufe0e", " ").replace("\ufe0f", " ")
     return _pattern(f"[{_UNSPACED}]+").sub(lambda run: f" {' '.join(run[0])} ", text)
 
 

@@ -65,7 +65,7 @@ def show(chat: str, every_branch: bool, as_json: bool) -> None:
     if as_json:
         from kvchat.sessions.formats.native import to_document
 
-        print_json(to_document(record) | {"settings": record.chat.settings.chosen()})
+        print_json(to_document(record))
         return
     click.echo(f"{click.style(_title(record.chat.title), bold=True)}  {_quiet(record.chat.id)}")
     if system := record.chat.settings.system:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,7 +45,7 @@ def import_chats(files: tuple[str, ...], model: str | None, as_json: bool) -> No
     if model and (path := Path(model).expanduser()).exists():
         model = str(path.absolute())
     with Workspace() as workspace, Progress() as progress:
-        result = workspace.import_files(sources, progress, model)
+        result = workspace.import_files(sources, progress, model, partial(_confirm, progress))
     if as_json:
         print_json(asdict(result))
         return
@@ -56,6 +57,14 @@ def import_chats(files: tuple[str, ...], model: str | None, as_json: bool) -> No
         note(f"Open it with `kvchat -r {result.chat_ids[0]}`.")
     elif result.chat_ids:
         note("Choose one with `kvchat -r`.")
+
+
+def _confirm(progress: Progress, question: str) -> bool:
+    """Scripts are not asked, and decline."""
+    if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
+        return False
+    progress.clear()
+    return click.confirm(one_line(question), err=True)
 
 
 @click.command()
@@ -121,13 +130,11 @@ def _write_bundle(chat: str, out: Path, settings: ChatSettings) -> None:
 
 @contextmanager
 def _safe_stdout() -> Iterator[None]:
-    """A pipe gets the text as it is, in UTF-8. A terminal gets no control characters."""
-    if sys.stdout.isatty():
-        with redirect_stdout(io.StringIO()) as held:
-            yield
-        if text := held.getvalue():
-            say(text.removesuffix("\n"))
+    """A pipe gets the text as it is. A terminal gets no control characters."""
+    if not sys.stdout.isatty():
+        yield
         return
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8", newline="\n")
-    yield
+    with redirect_stdout(io.StringIO()) as held:
+        yield
+    if text := held.getvalue():
+        say(text.removesuffix("\n"))

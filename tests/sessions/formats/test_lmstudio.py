@@ -61,7 +61,8 @@ def test_versions_are_siblings_and_the_next_turn_follows_the_selected_one(bring)
 def test_tools_and_channel_markers(bring):
     request = {"type": "toolCallRequest", "callId": 7, "name": "now", "parameters": {}}
     result = {"type": "toolCallResult", "callId": 7, "content": "noon"}
-    channels = "<|channel|>analysis<|message|>look<|end|><|start|>assistant<|channel|>final<|message|>Noon."
+    channels = "<|channel|>analysis<|message|>look<|end|><|start|>assistant"
+    channels += "<|channel|>final<|message|>Noon."
     steps = [
         block([request]),
         {"type": "toolStatus"},

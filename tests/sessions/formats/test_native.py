@@ -11,6 +11,7 @@ from kvchat.sessions.export.writer import export_chats
 from kvchat.sessions.formats.importer import import_paths
 from kvchat.sessions.formats.native import from_document, to_document
 from kvchat.sessions.settings import LOCAL_SETTINGS, ChatSettings
+from tests.support.exports import zipped
 from tests.support.records import chain, full_record, records
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "export-version-1.json"
@@ -77,3 +78,11 @@ def test_a_damaged_chat_is_refused_and_the_others_are_not(bring, change, problem
     assert problem in result.warnings[0]
     with pytest.raises(InputError, match=problem):
         bring(damaged)
+
+
+def test_a_bundle_inside_a_zip_gives_its_chat_and_says_what_it_lacks(bring):
+    manifest = json.dumps({"version": 1, "chat": to_document(full_record())})
+    bundle = zipped({"kvchat-bundle.json": manifest, "states/0": bytes(100)})
+    result, chats = bring(zipped({"tides.kvchat": bundle}))
+    assert (chats, len(result.warnings)) == ([full_record()], 1)
+    assert "without their cache" in result.warnings[0]

@@ -17,8 +17,10 @@ OUTPUT = [
 ]
 ARGUMENTS = html.escape(json.dumps('{"a": 1}'))
 DETAILS = (
-    '<details type="reasoning" done="true">\n<summary>Thought</summary>\n> a &lt; b\n> so\n</details>\n'
-    f'<details type="tool_calls" id="c1" name="add" arguments="{ARGUMENTS}" result="&quot;2&quot;">\n'
+    '<details type="reasoning" done="true">\n'
+    "<summary>Thought</summary>\n> a &lt; b\n> so\n</details>\n"
+    f'<details type="tool_calls" id="c1" name="add" arguments="{ARGUMENTS}" '
+    'result="&quot;2&quot;">\n'
     "<summary>Tool Executed</summary>\n</details>\nTwo."
 )
 

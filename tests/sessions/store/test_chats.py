@@ -149,6 +149,11 @@ def test_merging_adds_only_what_is_new_and_respects_later_work(store):
     assert store.chat("chat").active_message_id == "mine"
 
 
+def test_one_batch_may_hold_a_chat_twice(store):
+    batch = [chain("a"), chain("b", chat_id="other"), chain("a", "b", "c"), chain("a")]
+    assert store.merge_chats(batch) == [1, 1, 2, 0]
+
+
 def test_drafts_are_kept_for_each_chat_and_go_with_it(store):
     store.add_chat(chain("a"))
     store.set_draft(None, "new")
