@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.2
 _BAR_WIDTH = 20
-_COLUMNS = (("reused", 8), ("reprocessed", 13), ("new", 8))
+_COLUMNS = (("reused", 8), ("reprocessed", 13), ("new", 9))
 
 
 class ReplayScreen(Overlay[None]):
