@@ -10,7 +10,7 @@ from kvchat.backend.checkpoints.records import Place
 from kvchat.backend.events import Background, Report, SaveState
 from kvchat.backend.tokens import Tokens, starts_with
 from kvchat.backend.turns.boundaries import Boundaries
-from kvchat.backend.turns.plan import LONG_MESSAGE, NEGLIGIBLE, retry_point
+from kvchat.backend.turns.plan import LONG_MESSAGE, NEGLIGIBLE, retry_points
 from kvchat.backend.turns.pool import Lease
 from kvchat.backend.turns.prompts import Prompts
 from kvchat.backend.turns.queue import user_waits
@@ -213,8 +213,10 @@ class Idle:
             prompt = self._prompts.tokens(asked)
             if len(prompt) - before > LONG_MESSAGE:
                 seconds = shelf.pace.read_seconds(len(prompt) - before) or 0
-                tokens = prompt[: retry_point(prompt, self._final)]
-                yield tokens, thread.place(count - 1, "/retry"), seconds
+                *earlier, last = retry_points(prompt, self._final)
+                if earlier and earlier[0] > before + NEGLIGIBLE:
+                    yield prompt[: earlier[0]], thread.place(count - 1, "/read"), seconds
+                yield prompt[:last], thread.place(count - 1, "/retry"), seconds
         if thread.turns[-1].interrupted:
             tokens = self._prompts.tokens(thread)[:-1]
             covered = shelf.space.can_cut_back and starts_with(self._final, tokens)

@@ -79,13 +79,12 @@ def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
     return Plan("restore", checkpoint.shared) if worthwhile else slot
 
 
-def retry_point(prompt: Tokens, next_boundary: Tokens | None) -> int:
-    """How much of an answered prompt to save for retries. The boundary should build on it."""
-    point = len(prompt) - 1
-    if next_boundary is not None:
-        common = common_length(prompt, next_boundary)
-        point = min(point, common) if common > len(prompt) - NEGLIGIBLE else point
-    return point - 1 if point == len(prompt) - ENGINE_REWIND else point
+def retry_points(prompt: Tokens, next_boundary: Tokens) -> list[int]:
+    """How much of an answered prompt to save, for retries and for the boundary to build on."""
+    common = min(common_length(prompt, next_boundary), len(prompt) - 1)
+    if common == len(prompt) - ENGINE_REWIND:
+        common -= 1
+    return [common] if len(prompt) - common <= NEGLIGIBLE else [common, len(prompt) - 1]
 
 
 def step_size(tokens_per_second: float | None, seconds: float) -> int:

@@ -20,7 +20,7 @@ _STEP_SECONDS = 2.0
 # While the user waits, a save may add this share to the reading that it protects.
 _SAVE_SHARE = 0.1
 # A long prompt's last tokens go with the reply, so the engine keeps a way back to them.
-_LAST_TOKENS = 16
+_LAST_TOKENS = 32
 _LEAST_ALLOWANCE = 256
 _SLOW_RESTORE_BYTES = 256 * 2**20
 
