@@ -1,6 +1,7 @@
 """Gives an imported chat the same id each time, so that a second import adds only what is new."""
 
 from collections import Counter
+from collections.abc import Container
 from hashlib import blake2b
 
 from kvchat.sessions.formats.outline import Outline
@@ -13,18 +14,16 @@ def digest(*parts: str) -> str:
 
 
 class ChatIds:
-    """Ids for the chats of one file. `stored` holds every id that is taken, and is kept current."""
+    """Ids for the chats of one file. The caller adds each to `stored`, the ids that are taken."""
 
-    def __init__(self, stored: set[str]) -> None:
+    def __init__(self, stored: Container[str]) -> None:
         self._stored = stored
         self._uses: Counter[str] = Counter()
 
     def choose(self, format_name: str, outline: Outline, record: ChatRecord) -> str:
         if outline.identity is not None:
             return digest(format_name, outline.identity)
-        chat_id = self._by_content(format_name, outline.hint, record)
-        self._stored.add(chat_id)
-        return chat_id
+        return self._by_content(format_name, outline.hint, record)
 
     def _by_content(self, format_name: str, hint: str, record: ChatRecord) -> str:
         """Such a chat is named after its last message, whose id covers all before it.

@@ -55,10 +55,10 @@ def import_paths(
 class _Import:
     def __init__(self, store: Store, sources: Sources, report: Report) -> None:
         self._store, self._sources, self._report = store, sources, report
-        self._stored = store.chat_ids()
-        # Whether each chat that was met gained anything.
-        self._changed: dict[str, bool] = {}
-        self._batch: list[ChatRecord] = []
+        # Every chat, and whether it gained anything. None: the files have not mentioned it.
+        self._chats: dict[str, bool | None] = dict.fromkeys(store.chat_ids())
+        self._met = 0
+        self._batch: list[tuple[ChatRecord, bool]] = []
         self._batch_size = 0
         self._reported_at = 0.0
         self._recognised = False
@@ -85,7 +85,7 @@ class _Import:
         return self._result()
 
     def _read(self, source: Source) -> None:
-        ids = ChatIds(self._stored)
+        ids = ChatIds(self._chats)
         self._show_progress(source.place)
         for entry in FileReader(source):
             if isinstance(entry, Found):
@@ -108,26 +108,27 @@ class _Import:
             self._skip("Chats skipped because they have no text", place.label)
             return
         self._left_out.update(chat.left_out)
-        self._batch.append(record)
+        self._met += 1
+        # kvchat's own export can hold a chat whose messages were all deleted.
+        self._batch.append((record, not record.messages and record.chat.id not in self._chats))
+        self._chats[record.chat.id] = bool(self._chats.pop(record.chat.id, False))
         self._batch_size += _size(record)
         if self._batch_size >= _BATCH_CHARACTERS:
             self._flush()
 
     def _flush(self) -> None:
         batch, self._batch, self._batch_size = self._batch, [], 0
-        for record, added in zip(batch, self._store.merge_chats(batch), strict=True):
-            chat_id = record.chat.id
-            # kvchat's own export can hold a chat whose messages were all deleted.
-            changed = added > 0 or (not record.messages and chat_id not in self._stored)
-            self._changed[chat_id] = changed or self._changed.get(chat_id, False)
-            self._stored.add(chat_id)
-            if not changed:
+        counts = self._store.merge_chats([record for record, _ in batch])
+        for (record, new_but_empty), added in zip(batch, counts, strict=True):
+            if added or new_but_empty:
+                self._chats[record.chat.id] = True
+            else:
                 self._skipped["Chats skipped because they are already here"] += 1
 
     def _show_progress(self, place: Place) -> None:
         if time.monotonic() - self._reported_at >= _REPORT_SECONDS:
             self._reported_at = time.monotonic()
-            count, total = len(self._changed) + len(self._batch), self._sources.total
+            count, total = self._met, self._sources.total
             text = f"Importing {place.name or place.label}" + (
                 f": {count:,} chats" if count else ""
             )
@@ -166,7 +167,8 @@ class _Import:
             listed = "; ".join(examples[:_EXAMPLES]) + ("; …" if examples[_EXAMPLES:] else "")
             warnings.append(f"{reason}: {count:,}" + (f" ({listed})." if listed else "."))
         skipped = self._skipped.total() + len(self._failures)
-        return ImportResult(list(self._changed), sum(self._changed.values()), skipped, warnings)
+        met = [chat_id for chat_id, changed in self._chats.items() if changed is not None]
+        return ImportResult(met, sum(map(bool, self._chats.values())), skipped, warnings)
 
 
 def _size(record: ChatRecord) -> int:

@@ -114,7 +114,8 @@ def _body(message: Message) -> Iterator[str]:
         yield _quiet(f"[calls {one_line(f'{call.name} {arguments}')}]")
 
 
-@click.command(context_settings={"ignore_unknown_options": True})
+# Words may start with a dash, and "-help" must not be read as -h.
+@click.command(context_settings={"ignore_unknown_options": True, "help_option_names": ["--help"]})
 @click.argument("words", nargs=-1, required=True)
 @click.option(
     "--limit",
@@ -126,6 +127,9 @@ def _body(message: Message) -> Iterator[str]:
 @json_option
 def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     """Find the messages, on any branch, that hold all the words."""
+    if words == ("-h",):
+        click.echo(click.get_current_context().get_help())
+        return
     with _open_store() as store:
         hits = store.search(" ".join(words), limit + 1)
     if as_json:
