@@ -17,9 +17,9 @@ from tests.support.driver import running_app
 from tests.support.models import starter_model
 
 ROOT = Path(__file__).resolve().parent.parent
-SIZE = (100, 30)
+SIZE = (100, 36)
 BEFORE = [
-    f"@{ROOT / 'tui/render/rows.py'} What language is this?",
+    "What language is this?",
     "Name three things that Python is used for, as a short list.",
 ]
 AFTER = "Write a Python function that reverses a string."
@@ -35,6 +35,7 @@ async def photograph(root: Path) -> str:
     home = Home.under(root)
     flags = ChatSettings(model=str(starter_model()), ctx_size=4096, temperature=0, max_tokens=200)
     async with running_app(home, flags, size=SIZE) as app:
+        await app.enter(f"/attach {ROOT / 'tui/render/rows.py'}")
         for text in BEFORE:
             await app.say(text)
             await app.see("● saved")

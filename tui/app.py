@@ -49,11 +49,16 @@ class ChatApp(App[None], inherit_bindings=False):
         self.animation_level = "none"
         for each in themes():
             self.register_theme(each)
-        self.use_theme(theme)
+        self._start_with_theme("terminal" if self.no_color else theme)
 
-    def use_theme(self, name: str) -> None:
-        # Shades of grey would still be colours, and would hide what the meter's shapes show.
-        self.theme = "terminal" if self.no_color else name
+    def _start_with_theme(self, name: str) -> None:
+        if name == "dark":
+            # Setting the theme parses every stylesheet twice. Textual starts out dark, so for
+            # this theme new colours are all that it needs.
+            self.set_reactive(App.theme, name)
+            self.stylesheet.set_variables(self.get_css_variables())
+        else:
+            self.theme = name
 
     def get_default_screen(self) -> ChatScreen:
         return self.chat_screen

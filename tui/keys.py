@@ -43,6 +43,7 @@ _CHAT = [
     bind("ctrl+r", "command('resume')", "chat.resume", "Choose or search chats"),
     bind("ctrl+n", "command('new')", "chat.new", "Start a new chat"),
     bind("ctrl+p", "app.command_palette", "chat.palette", "Open the command palette"),
+    bind("ctrl+d", "command('quit')", "chat.leave", "Quit, if the editor is empty"),
     bind("f1", "command('help')", "chat.help", "List the commands and keys"),
 ]
 _APP = [_at_once(bind("ctrl+q", "quit", "chat.quit", "Quit"))]
@@ -61,6 +62,7 @@ _MESSAGES = [
     bind("b", "screen.command('copy', 'code')", "message.copy_code", "Copy a code block"),
     _on_message("l", "label", "Label it"),
     _on_message("f", "fork", "Fork the chat up to it into a new one"),
+    bind("slash", "screen.write('/')", "message.command", "Type a command"),
     bind("escape,tab,i", "screen.write", "message.leave", "Back to the editor"),
 ]
 
@@ -102,5 +104,7 @@ class Keymap:
 
 def _is_key(key: str) -> bool:
     *modifiers, last = key.split("+") if len(key) > 1 else [key]
-    named = last in {each.value for each in Keys} or len(format_key(last)) == 1
+    # Textual also calls punctuation by its Unicode name, such as `slash`.
+    punctuation = len(sign := format_key(last)) == 1 and sign.isascii()
+    named = len(last) == 1 or punctuation or last in {each.value for each in Keys}
     return named and set(modifiers) <= _MODIFIERS

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # How long the app may take to leave after a signal. Writing to a closed terminal can block it.
 _GRACE_SECONDS = 3.0
+_SWITCH_SECONDS = 0.001
 
 
 class _Loader:
@@ -60,6 +61,8 @@ def launch(settings: ChatSettings, latest: bool = False, resume: str | None = No
     loader = _Loader(home, config, settings, latest, resume)
     # Start-up makes many objects and little garbage. The loader turns collection back on.
     gc.disable()
+    # Python's default would make each step of a keypress wait 5 ms for a thread that is importing.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         app = _build(home, config, loader, settings, pick=resume == "")
         ending = _Ending(app, loader)

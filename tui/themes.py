@@ -12,6 +12,7 @@ import kvchat.assets
 
 ASSETS = Path(kvchat.assets.__file__).parent
 _ROW_COLOURS = ("muted", "faint", "selection")
+_METER = {"reused": "success", "reprocessed": "error", "new": "primary", "generated": "accent"}
 _STYLES = {
     "bold": "bold",
     "italic": "italic",
@@ -20,10 +21,7 @@ _STYLES = {
     "link": "underline {primary}",
     "literal": "{secondary}",
     "marker": "{primary}",
-    "reused": "{success}",
-    "reprocessed": "{error}",
-    "new": "{primary}",
-    "generated": "{accent}",
+    **{kind: f"{{{colour}}}" for kind, colour in _METER.items()},
     "keyword": "{accent}",
     "string": "{success}",
     "number": "{warning}",
@@ -36,8 +34,11 @@ _SHADED = {
     "faint": "{faint}",
     "comment": "italic {muted}",
     "code": "on {surface}",
-    "track": "on {panel}",
-    "pending": "on {faint}",
+    # The bar's cells are filled as well as drawn, which hides the gaps that some fonts leave.
+    **{f"on-{kind}": f"on {{{colour}}}" for kind, colour in _METER.items()},
+    "on-muted": "on {muted}",
+    "track": "{panel} on {panel}",
+    "on-pending": "on {faint}",
     "chosen": "on {selection}",
 }
 _UNSHADED = {"muted": "dim", "faint": "dim", "comment": "dim italic", "chosen": "reverse"}

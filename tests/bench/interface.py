@@ -36,6 +36,7 @@ BARE = [
     "    def compose(self): yield TextArea('›')\n"
     "Bare().run()",
 ]
+BYTECODE = Path(__file__).resolve().parents[2] / ".cache" / "bytecode"
 COLUMNS, LINES = 120, 40
 REPEATS = 7
 PACE, STREAM_SECONDS = 200, 15
@@ -52,9 +53,12 @@ class Session:
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("HHHH", LINES, COLUMNS, 0, 0))
         terminal = {"TERM": "xterm-256color", "COLORTERM": "truecolor", "KVCHAT_HOME": str(root)}
         size = {"COLUMNS": str(COLUMNS), "LINES": str(LINES)}
+        # Both programs run from compiled bytecode, as they would once installed.
+        compiled = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(BYTECODE)}
+        environment = os.environ | terminal | size | compiled
         self.started = time.monotonic()
         self._child = subprocess.Popen(
-            command, stdin=slave, stdout=slave, stderr=slave, env=os.environ | terminal | size
+            command, stdin=slave, stdout=slave, stderr=slave, env=environment
         )
         os.close(slave)
         self.process = psutil.Process(self._child.pid)

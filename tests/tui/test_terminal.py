@@ -49,9 +49,10 @@ def test_bursts_pastes_and_the_external_editor(home, server, tmp_path):
     editor = shlex.join([sys.executable, "-c", script]) + " $(date)"
     with Terminal([*KVCHAT, "--url", server.url], environment={"VISUAL": editor}) as terminal:
         terminal.wait_for("scripted")
-        terminal.press("onx", "BSpace", "e", "C-j", "wo", "Left", "Left", "t", "Enter", "after")
+        terminal.press("onx", "BSpace", "e", "C-j", "wo", "Left", "Left", "t\u200c\u3000", "Enter")
+        terminal.press("after")
         terminal.wait_for("Reply 1.", "› after")
-        assert server.last_prompt == [("user", "one\ntwo")]
+        assert server.last_prompt == [("user", "one\nt\u200c\u3000wo")]
 
         log = " \x1b[31mred\x1b[0m\n\x1b]0;owned\x07 a line that runs well past any escape\nend"
         terminal.paste(log)

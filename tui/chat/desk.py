@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 from textual.screen import Screen
 
 from kvchat.backend.errors import KvchatError
-from kvchat.sessions.model import ChatRecord, Message, Role
+from kvchat.sessions.model import Message, Role
 from kvchat.sessions.settings import ChatSettings
 from kvchat.tui.chat.composer import Composer
 from kvchat.tui.chat.live import STARTING, Job, LiveChat
@@ -32,8 +32,6 @@ class Desk:
         self.workspace = workspace
         # The command line's settings, which hold for every chat opened from here.
         self.flags = flags
-        # What /undo can bring back, the latest last.
-        self.deleted: list[ChatRecord] = []
         self.chat = LiveChat(conversation, screen.jobs, workspace.home)
         self.composer = Composer(screen.editor, screen.jobs, workspace.store, self.chat)
         self._chats = {conversation.chat.id: self.chat}
@@ -87,7 +85,10 @@ class Desk:
     def forget_deleted(self) -> None:
         stored = self.workspace.store.chat_ids()
         for chat_id, chat in list(self._chats.items()):
-            if chat_id not in stored and len(chat.conversation.tree):
+            if chat_id in stored:
+                # One that was deleted and then brought back is a new object.
+                chat.conversation = self.workspace.open_chat(chat_id)
+            elif len(chat.conversation.tree):
                 del self._chats[chat_id]
 
     def drop_deleted(self) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from kvchat.sessions.model import Attachment, Message
 from kvchat.tui.chat.mentions import mention
@@ -32,8 +33,7 @@ class Draft:
         self.files = [*earlier.files, *self.files]
 
 
-@dataclass(frozen=True)
-class Outgoing:
+class Outgoing(NamedTuple):
     """A message ready to send, with the draft to go back to if it cannot be."""
 
     text: str

@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.backend.errors import Cancelled, ContextOverflow, EngineError, KvchatError, ModelError
 from kvchat.backend.events import Delta, EngineReady, Notice, SaveState, Status
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from kvchat.sessions.conversation import Conversation
 
 Job = Callable[[Listener], object]
+_MAKE_ROOM = "Use /compact or /edit, or raise the limit with /set ctx_size N. Then /retry."
 STARTING = "Starting the reply"
 
 
-@dataclass(frozen=True)
-class Trial:
+class Trial(NamedTuple):
     """A newly chosen model is kept only if it starts."""
 
     passed: Callable[[], None]
@@ -79,7 +79,9 @@ class LiveChat:
     def entries(self) -> list[Entry]:
         """The active branch, or as much of it as comes before the message being edited."""
         tree, editing = self.conversation.tree, self.draft.editing
-        path = tree.path(editing.parent_id) if editing else self.conversation.path()
+        # The message under edit may just have been deleted in /tree.
+        edited = editing if editing and editing.id in tree else None
+        path = tree.path(edited.parent_id) if edited else self.conversation.path()
         notes: dict[str | None, list[Entry]] = {}
         for after, note in self._notes:
             last = path[-1].id if path else None
@@ -137,6 +139,10 @@ class LiveChat:
 
     def prepare(self) -> None:
         """Get the engine ready for wherever the next message will go."""
+        from kvchat.sessions.threads import estimate_message
+
+        estimate = sum(map(estimate_message, self.conversation.context_path()))
+        self.gauge = replace(self.gauge, estimate=estimate)
         if editing := self.draft.editing:
             self.in_background(partial(self.conversation.prepare, after=editing.parent_id))
         else:
@@ -206,7 +212,8 @@ class LiveChat:
             self._return_queue()
         if isinstance(error, ContextOverflow):
             self.overflow = error
-        if error:
+            self.complain(KvchatError(error.problem, _MAKE_ROOM))
+        elif error:
             self.complain(error)
         afterwards, self._afterwards = self._afterwards, None
         if afterwards:

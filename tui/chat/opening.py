@@ -1,8 +1,10 @@
 """The first steps once the chats have loaded."""
 
 from functools import partial
+from importlib import import_module
 from typing import TYPE_CHECKING
 
+from kvchat.backend.events import ignore
 from kvchat.sessions.settings import ChatSettings
 from kvchat.tui.chat.desk import Desk
 from kvchat.tui.commands.chats import pick_chat
@@ -26,12 +28,15 @@ def open_desk(
     # Someone who has already begun to type gets the default model, not a screen in their way.
     setup = not (typed or screen.early or pick) and workspace.needs_setup(conversation.settings)
     screen.begin(desk)
+    # Otherwise the first token of the first reply would wait for this import.
+    screen.jobs.run(partial(import_module, "kvchat.tui.render.markdown"), ignore, ignore)
     if setup:
         _choose_first_model(desk)
     elif pick:
         pick_chat(desk, "", cancelled=desk.chat.prepare)
     else:
-        desk.chat.prepare()
+        # Importing the engine's code would slow the frame that shows the chat.
+        screen.call_after_refresh(desk.chat.prepare)
 
 
 def _choose_first_model(desk: Desk) -> None:

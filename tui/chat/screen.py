@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from textual.app import ComposeResult
 from textual.containers import Horizontal
+from textual.events import Paste
 from textual.screen import Screen
 from textual.timer import Timer
 
@@ -161,8 +162,10 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self.set_focus(self.transcript)
             self._draw_input()
 
-    def action_write(self) -> None:
+    def action_write(self, text: str = "") -> None:
         self.set_focus(self.editor)
+        if text:
+            self.editor.type(text)
         self.transcript.drop_cursor()
         self._draw_input()
 
@@ -177,6 +180,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
     def action_latest(self) -> None:
         self.action_write()
         self.transcript.follow()
+
+    def on_paste(self, event: Paste) -> None:
+        self.action_write(self.editor.pastes.take(event.text))
 
     def on_transcript_stepped(self, event: Transcript.Stepped) -> None:
         if self.desk:
@@ -282,7 +288,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             return [status.queued_line(shown) for shown in self.early]
         chat = self.desk.chat
         size = chat.gauge.context_size
-        files = self.desk.composer.costs.lines(size and size - (chat.gauge.used or 0))
+        files = self.desk.composer.costs.lines(size and size - chat.gauge.filled)
         queued = [status.queued_line(each.draft.shown) for each in chat.queue]
         return [*queued, *status.kept_lines(chat.draft), *files]
 

@@ -14,7 +14,7 @@ from textual.widget import Widget
 T = TypeVar("T")
 
 # On a CPU the engine needs every core, so each frame costs tokens.
-FRAME_SECONDS = 1 / 12
+FRAME_SECONDS = 0.1
 # However slow a frame is to lay out, frames take no more than this share of the time.
 _MOST_BUSY = 0.08
 _LONGEST_FRAME_SECONDS = 1.0

@@ -68,20 +68,30 @@ def pin(desk: "Desk", argument: str) -> None:
 
 
 def delete(desk: "Desk", argument: str) -> None:
-    chat_id = desk.require_stored()
+    from kvchat.tui.screens.undo import ChatBin
+
+    chat_id, title = desk.require_stored(), desk.conversation.chat.title
 
     def remove() -> None:
-        record = desk.workspace.delete_chat(chat_id)
-        desk.deleted.append(record)
+        ChatBin(desk.workspace).delete(chat_id)
         desk.drop_deleted()
-        desk.chat.tell(f"Deleted “{record.chat.title}”.", "/undo brings it back, until you quit.")
+        desk.chat.tell(f"Deleted “{title}”.", "/undo brings it back, until you quit.")
 
     desk.when_stopped(remove)
 
 
 def undo(desk: "Desk", argument: str) -> None:
-    if not desk.deleted:
-        raise KvchatError("There is nothing to undo.", "/undo brings back what /delete removed.")
-    desk.workspace.restore_chat(desk.deleted[-1])
-    desk.open(desk.deleted.pop().chat.id)
-    desk.flash("The chat is back.")
+    from kvchat.tui.screens.undo import BranchBin, ChatBin
+
+    if branches := BranchBin(desk.conversation):
+        desk.require_idle()
+        branches.undo()
+        desk.chat.moved()
+        desk.flash("The branch is back.")
+    elif chats := ChatBin(desk.workspace):
+        desk.open(chats.undo().chat.id)
+        desk.flash("The chat is back.")
+    else:
+        raise KvchatError(
+            "There is nothing to undo.", "/undo brings back a deleted chat or branch."
+        )

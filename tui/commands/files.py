@@ -3,6 +3,7 @@
 import re
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.backend.errors import Cancelled, KvchatError
@@ -49,10 +50,25 @@ def import_chats(desk: "Desk", typed: str) -> None:
                 raise Cancelled
             listener(event)
 
-        result = desk.workspace.import_files([path], stoppable, chat.conversation.settings.model)
+        model, confirm = chat.conversation.settings.model, partial(_confirm, desk)
+        result = desk.workspace.import_files([path], stoppable, model, confirm)
         desk.screen.jobs.deliver(partial(_imported, desk, result))
 
     desk.start(job, "Importing")
+
+
+def _confirm(desk: "Desk", question: str) -> bool:
+    """Put the importer's question to the user, and hold its thread until they answer."""
+    from kvchat.tui.screens.choice import ChoiceScreen
+
+    answers: SimpleQueue[str] = SimpleQueue()
+
+    def ask() -> None:
+        screen = ChoiceScreen("Import", question, [("yes", "Yes"), ("no", "No")])
+        desk.ask(screen, answers.put, partial(answers.put, "no"))
+
+    desk.screen.jobs.deliver(ask)
+    return answers.get() == "yes"
 
 
 def _imported(desk: "Desk", result: "ImportResult") -> None:

@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.backend.errors import KvchatError
 from kvchat.tui.commands import (
@@ -26,8 +25,7 @@ if TYPE_CHECKING:
 _TYPED = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     name: str
     # Brackets mark what may be left out. Empty for a command that takes nothing.
     arguments: str
@@ -57,7 +55,7 @@ class Command:
 _SWITCH = arguments.words("on", "off")
 GROUPS: dict[str, list[Command]] = {
     "Messages": [
-        Command("tree", "", "Show every branch, and go on from any message", messages.tree),
+        Command("tree", "", "Show every branch, and go on from any", messages.tree),
         Command("retry", "", "Ask for another reply, as a new branch", messages.retry),
         Command("continue", "", "Continue a reply that was cut off", messages.extend),
         Command(
@@ -91,7 +89,7 @@ GROUPS: dict[str, list[Command]] = {
         Command("rename", "[TITLE]", "Rename this chat", chats.rename),
         Command("pin", "", "Pin this chat to the top of the list, or unpin it", chats.pin),
         Command("delete", "", "Delete this chat", chats.delete),
-        Command("undo", "", "Bring back the chat that /delete removed", chats.undo),
+        Command("undo", "", "Bring back a deleted branch or chat", chats.undo),
         Command(
             "import",
             "FILE",

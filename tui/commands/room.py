@@ -48,9 +48,9 @@ def offer_room(desk: "Desk") -> None:
         else:
             desk.start(lambda listener: make_room_and_reply(way, listener), "Making room")
 
-    body = f"{overflow.problem} Whichever you choose, every message stays in the tree."
+    body = f"{overflow.problem} Summarising takes longer. Either way, every message stays in /tree."
     alone = len(conversation.context_path()) <= 1
-    options = _OPTIONS[-1:] if alone else _OPTIONS
+    body, options = (overflow.problem, _OPTIONS[-1:]) if alone else (body, _OPTIONS)
     desk.ask(ChoiceScreen("The context is full", body, options), chosen)
 
 

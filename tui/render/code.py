@@ -43,8 +43,9 @@ def code_rows(code: str, language: str, width: int) -> list[Row]:
 
 
 def ends_cleanly(code: str, language: str) -> bool:
-    """Whether what follows `code` can be highlighted alone: no string is left open."""
-    return _highlight(code, language)[-1][1] != "code string"
+    """Whether what follows `code` can be highlighted alone: no string or comment is open."""
+    in_comment = code.rfind("/*") > code.rfind("*/") and language not in ("", "sh", "bash")
+    return not in_comment and _highlight(code, language)[-1][1] != "code string"
 
 
 @lru_cache(maxsize=16)

@@ -11,8 +11,8 @@ def count_rows(run: Run, width: int) -> list[Row]:
     if run.ttft_ms is None and run.counts.prompt_tokens is None:
         return []
     parts = _facts(run, " to first token")
-    if width_of(joined(parts)) > width >= width_of(joined(_facts(run, ""))):
-        parts = _facts(run, "")
+    if width_of(joined(parts)) > width >= width_of(joined(_facts(run, " wait"))):
+        parts = _facts(run, " wait")
     rows = _packed(parts, width)
     if reason := run.counts.miss_reason:
         lead = "reprocessed because" if run.counts.reprocessed_tokens else "cache:"

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kvchat.backend.units import format_seconds
 from kvchat.sessions.model import Message, new_id
@@ -21,8 +21,7 @@ _FOLD_OVER = {"user": 20, "system": 8, "tool": 6, "summary": 8, "assistant": 150
 _FOLDED_ROWS = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Shown:
+class Shown(NamedTuple):
     """A message at its place among its siblings. `live` if this window is streaming it."""
 
     message: Message
@@ -66,7 +65,7 @@ class EntryRenderer:
 
     def rows(self, entry: Entry, unfolded: bool = False) -> list[Row]:
         if isinstance(entry, Note):
-            border = {"error": (" ┃ ", "error"), "notice": (" │ ", "faint")}.get(entry.kind)
+            border = {"error": (" ┃ ", "error"), "notice": (" ┃ ", "literal")}.get(entry.kind)
             rows = self._note(entry)
         else:
             role = entry.message.role
@@ -139,8 +138,10 @@ class EntryRenderer:
         text, role = shown.text, shown.message.role
         if not text.strip():
             return []
-        if shown.live:
+        # A reply that has just finished keeps its rows, so that its last words are not held up.
+        if shown.live or (self._stream and self._stream[0] == shown.id):
             return self._streamed(shown)
+        text = text.lstrip("\r\n")
         style = "" if role in ("user", "assistant") else "muted"
         if not unfolded and estimate_height(text, self._width) > _FOLD_OVER[role]:
             opening = plain(text[: self._width * (_FOLDED_ROWS + 1)], self._width, style)

@@ -60,16 +60,21 @@ class MarkdownStream:
 
     def __init__(self, width: int) -> None:
         self._width = width
+        self._restart()
+
+    def _restart(self) -> None:
         self._settled: list[Row] = []
         self._tail = ""
-        self._consumed = 0
+        self._source = ""
         # The tail starts with a copy of an open fence's first line, whose title is settled.
         self._in_fence = False
 
     def rows(self, text: str) -> list[Row]:
+        if not text.startswith(self._source):
+            self._restart()
         # A CR may be the first half of a CRLF.
-        fresh = text[self._consumed :].removesuffix("\r")
-        self._consumed += len(fresh)
+        fresh = text[len(self._source) :].removesuffix("\r")
+        self._source += fresh
         self._tail += printable(fresh)
         self._settle()
         layout = _Layout(self._tail.split("\n"))

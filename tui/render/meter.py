@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import NamedTuple
 
 from kvchat.backend.events import (
     Background,
@@ -41,6 +42,8 @@ class Gauge:
     speed: float | None = None
     activity: Status | Reading | Background | Delta | None = None
     save: SaveState | None = None
+    # From the length of the text, for when the engine gives no count.
+    estimate: int | None = None
 
     def after(self, event: object) -> "Gauge":
         match event:
@@ -50,10 +53,15 @@ class Gauge:
             case Status() | Background():
                 return replace(self, activity=event)
             case Reading():
-                return Gauge(self.context_size, event.counts, activity=event)
+                return Gauge(
+                    self.context_size, event.counts, activity=event, estimate=self.estimate
+                )
             case Delta():
                 generated, speed = event.generated or self.generated, event.tokens_per_second
-                return Gauge(self.context_size, self.counts, generated, speed or self.speed, event)
+                speed = speed or self.speed
+                return replace(self, generated=generated, speed=speed, activity=event, save=None)
+            case MessageFinished(message) if message.role == "summary":
+                return Gauge(self.context_size)
             case MessageFinished(message) if run := message.run:
                 generated, speed = run.completion_tokens, run.tokens_per_second
                 return Gauge(self.context_size, run.counts, generated, speed)
@@ -73,9 +81,13 @@ class Gauge:
             return self.counts.prompt_tokens + (self.generated or 0)
         return None
 
+    @property
+    def filled(self) -> int:
+        """`used`, or failing that the estimate."""
+        return self.used or self.estimate or 0
 
-@dataclass(frozen=True, slots=True)
-class BarStyle:
+
+class BarStyle(NamedTuple):
     """`solid` needs a theme with colours of its own for the track; `shapes` needs no colour."""
 
     solid: bool = True
@@ -115,7 +127,7 @@ def _parts(gauge: Gauge) -> list[tuple[str, int]]:
     if isinstance(work := gauge.activity, Background):
         return [("reused", work.total)]
     if (counts := gauge.counts) is None:
-        return [("reused", gauge.used or 0)]
+        return [("reused" if gauge.used else "muted", gauge.filled)]
     known = [
         ("reused", counts.reused_tokens or 0),
         ("reprocessed", counts.reprocessed_tokens or 0),
@@ -137,21 +149,20 @@ def _bar(
     for (kind, count), size in zip(parts, sizes, strict=True):
         full, eighths = divmod(8 * size * min(max(position, 0), count) // count, 8)
         position -= count
-        cells += [(_SHAPES[kind] if style.shapes else "█", kind)] * full
+        cells += [(_SHAPES[kind] if style.shapes else "█", f"{kind} on-{kind}")] * full
         if style.solid and eighths:
-            cells.append((_EIGHTHS[eighths], f"{kind} pending"))
+            cells.append((_EIGHTHS[eighths], f"{kind} on-pending"))
             full += 1
-        cells += [(" ", "pending") if style.solid else ("░", kind)] * (size - full)
-    cells += [(" ", "track") if style.solid else ("·", "faint")] * (width - len(cells))
+        cells += [("░", "faint on-pending" if style.solid else kind)] * (size - full)
+    cells += [("·", "track" if style.solid else "faint")] * (width - len(cells))
     return [(text * len(list(run)), names) for (text, names), run in groupby(cells)]
 
 
 def _usage(gauge: Gauge) -> list[Span]:
-    used, size = gauge.used, gauge.context_size
-    if not size:
-        return [(f"{short_count(used)} tokens", "muted")] if used else []
-    share = (used or 0) / size
-    figures = f"{'?' if used is None else short_count(used)}/{short_count(size)}"
+    used = ("~" if gauge.estimate and not gauge.used else "") + short_count(gauge.filled)
+    if not (size := gauge.context_size):
+        return [(f"{used} tokens", "muted")] if gauge.filled else []
+    share, figures = gauge.filled / size, f"{used}/{short_count(size)}"
     if share < NEARLY_FULL:
         return [(figures, "muted")]
     fullness = f"{share:.0%} full" if share <= 1 else "over the context"

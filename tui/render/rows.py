@@ -14,7 +14,9 @@ Span = tuple[str, str]
 _CJK = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
 _CLOSERS = "、。，．！？：；）」』】》\u3099\u309a"
 # Chinese and Japanese have no spaces: a line may break after any character, but not before a stop.
-_WORD = re.compile(f"[{_CJK}][{_CLOSERS}]*|[^ {_CJK}]+")
+_WORD_OR_CHARACTER = f"[{_CJK}][{_CLOSERS}]*|[^ {_CJK}]+"
+# That pattern takes 10 ms to compile, so it waits for text that needs it.
+_FIRST_CJK = "\u2e80"
 
 
 class Row(NamedTuple):
@@ -73,10 +75,10 @@ def plain(text: str, width: int, style: str = "") -> list[Row]:
 
 def wrap(spans: Sequence[Span], width: int, *, words: bool = True) -> list[Row]:
     """Break printable text at newlines and at `width`, between words unless told otherwise."""
-    rows = []
+    rows, width = [], max(width, 2)
     for line in split_lines(spans):
         text = "".join(part for part, _ in line)
-        cuts = list((_word_cuts if words else _cell_cuts)(text, 0, len(text), max(width, 2)))
+        cuts = list(_word_cuts(text, width) if words else _cell_cuts(text, 0, len(text), width))
         starts = [start for start, _ in cuts[1:]]
         joints = [text[end:start] for (_, end), start in zip(cuts, starts, strict=False)]
         for piece, joint in zip(_slices(line, cuts), [*joints, "\n"], strict=True):
@@ -102,11 +104,12 @@ def _cell_cuts(text: str, start: int, end: int, width: int) -> Iterator[tuple[in
         start += len(piece)
 
 
-def _word_cuts(text: str, start: int, stop: int, width: int) -> Iterator[tuple[int, int]]:
+def _word_cuts(text: str, width: int) -> Iterator[tuple[int, int]]:
     """The start and end of each row. Spaces at a break belong to neither row."""
     measure = len if text.isascii() else cell_len
-    end, used = start, 0
-    for word in _WORD.finditer(text, start, stop):
+    pattern = "[^ ]+" if text.isascii() or max(text) < _FIRST_CJK else _WORD_OR_CHARACTER
+    start = end = used = 0
+    for word in re.finditer(pattern, text):
         size = measure(word[0])
         used += word.start() - end + size
         if used > width:

@@ -1,5 +1,6 @@
 """Where the user types."""
 
+import unicodedata
 from collections.abc import Callable, Sequence
 
 from rich.text import Text
@@ -9,6 +10,7 @@ from textual.widgets import TextArea
 from textual.widgets.text_area import Edit, EditResult, Location
 
 from kvchat.tui.keys import EDITOR_KEYS
+from kvchat.tui.printable import printable
 from kvchat.tui.themes import style_for
 from kvchat.tui.widgets.menu import Menu, Suggestion
 from kvchat.tui.widgets.pastes import Pastes
@@ -59,6 +61,10 @@ class Editor(TextArea):
         # step with the letters around them. Here they run in the order typed.
         if event.is_printable:
             return
+        if _is_unseen_text(event.character or ""):
+            event.stop()
+            self.type(event.character or "")
+            return
         active = self.screen.active_bindings.get(event.key)
         if active and await self.app.run_action(active.binding.action, active.node):
             event.stop()
@@ -96,6 +102,8 @@ class Editor(TextArea):
         """Leave to the screen the keys that the editor has no use for."""
         if action == "copy":
             return not self.selection.is_empty
+        if action == "delete_right":
+            return bool(self.text)
         return action not in ("cursor_page_up", "cursor_page_down")
 
     def action_send(self) -> None:
@@ -158,3 +166,9 @@ class Editor(TextArea):
             if start < column < end:
                 return row, end if after else start
         return location
+
+
+def _is_unseen_text(character: str) -> bool:
+    """Textual drops the joiners of emoji and Persian, and the wide space of Japanese."""
+    unseen = len(character) == 1 and unicodedata.category(character) in ("Cf", "Zs")
+    return unseen and printable(character) == character

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.cells import cell_len, set_cell_size
 
@@ -11,8 +12,7 @@ from kvchat.tui.render.rows import Row, clip, spread
 _MOST_ROWS = 8
 
 
-@dataclass(frozen=True)
-class Suggestion:
+class Suggestion(NamedTuple):
     """`text` replaces the last `replaces` characters before the cursor."""
 
     text: str

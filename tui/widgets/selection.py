@@ -1,7 +1,7 @@
 """A mouse selection over rows. Borders and decoration are never part of it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from rich.cells import cell_len
 
@@ -11,8 +11,7 @@ from kvchat.tui.widgets.viewport import Place
 Point = tuple[Place, int]
 
 
-@dataclass(frozen=True)
-class Selection:
+class Selection(NamedTuple):
     anchor: Point
     head: Point
 

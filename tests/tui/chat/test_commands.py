@@ -68,6 +68,20 @@ async def test_a_chat_can_be_renamed_labelled_forked_deleted_and_restored(start)
         assert app.chat.conversation.chat.id == fork_id and app.path == ["Hi", "Reply 1."]
 
 
+async def test_a_chat_deleted_and_restored_in_the_picker_goes_on(start):
+    async with start() as app:
+        await app.say("Hi")
+        await app.press("ctrl+r")
+        await app.see("1 chat")
+        await app.press("ctrl+x")
+        await app.until(lambda: not app.workspace.store.chat_ids())
+        await app.press("ctrl+z")
+        await app.until(app.workspace.store.chat_ids)
+        await app.press("escape")
+        await app.enter("/fork")
+        await app.see("Hi (fork)")
+
+
 async def test_settings_and_presets_reach_the_model(start, server, home):
     async with start() as app:
         await app.enter("/set temperature hot")
@@ -109,6 +123,12 @@ async def test_on_the_real_engine_it_warns_of_a_re_read_and_makes_room(home):
     async with running_app(home, flags) as app:
         await app.say("one two three " * 8)
         await app.see("● saved")
+        await app.see("cut off at the length limit · /continue")
+        start = app.path[-1]
+        await app.say("/continue")
+        await app.see("‹ 2/2 ›", "● saved")
+        assert app.path[-1].startswith(start) and app.path[-1] != start
+
         await app.enter("/system Be brief.")
         await app.see("must re-read")
         await app.press("escape")

@@ -6,7 +6,7 @@ from kvchat.tui.widgets.viewport import Viewport
 
 
 def drawn(role, text, unfolded=False, width=80, place=(1, 1), **fields):
-    shown = Shown(Message("id", None, role, text, **fields), *place, last=True)
+    shown = Shown(Message("id", None, role, text, **fields), *place, last=role == "assistant")
     return [row.text.rstrip() for row in EntryRenderer(width).rows(shown, unfolded)][1:]
 
 

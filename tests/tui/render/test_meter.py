@@ -62,6 +62,11 @@ def test_it_warns_as_the_context_fills():
     assert meter(READY, SaveState("saved", 7000))[0].endswith("85% full · /compact")
 
 
+def test_a_size_that_the_engine_has_not_counted_is_marked_as_an_estimate():
+    bar = meter_rows(Gauge(2048, estimate=186_000), 80, SHAPES)[0].text
+    assert bar.endswith("~186k/2k · over the context · /compact")
+
+
 def test_one_reprocessed_token_is_still_visible():
     assert "▚" in meter(READY, Reading(Counts(4000, 3990, 1, 9), 4000, None))[0]
 
