@@ -67,7 +67,8 @@ def from_document(document: Json) -> ChatRecord:
 
 
 def _record(document: Json) -> ChatRecord:
-    given = {name: document[name] for name in _CHAT_FIELDS if name in document}
+    # With no id it would get a new one at each import.
+    given = {"id": ""} | {name: document[name] for name in _CHAT_FIELDS if name in document}
     settings = _portable(table(document, "settings"))
     known = {k: v for k, v in settings.items() if k in _types(ChatSettings) and v is not None}
     chat = replace(_checked(Chat, given, "chat"), settings=build(ChatSettings, known))

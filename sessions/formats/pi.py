@@ -103,7 +103,8 @@ class _Session:
             self._model = string(entry.get("modelId"), entry.get("model"))
         elif kind == "context_edit":
             return outline.link(key, parent, CONTEXT_EDITS)
-        return outline.link(key, parent, "" if kind else UNREADABLE)
+        # Forks add entry types of their own. Only one that holds a message is a loss.
+        return outline.link(key, parent, UNREADABLE if "message" in entry or not kind else "")
 
     def _message(self, message: Json, key: str, parent: str | None, when: float | None) -> Node:
         role = role_of(message.get("role")) or _OWN_ROLES.get(string(message.get("role")))

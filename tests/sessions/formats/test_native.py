@@ -86,3 +86,10 @@ def test_a_bundle_inside_a_zip_gives_its_chat_and_says_what_it_lacks(bring):
     result, chats = bring(zipped({"tides.kvchat": bundle}))
     assert (chats, len(result.warnings)) == ([full_record()], 1)
     assert "without their cache" in result.warnings[0]
+
+
+def test_a_chat_with_no_id_is_refused():
+    document = to_document(full_record())
+    del document["id"]
+    with pytest.raises(InputError, match="id"):
+        from_document(document)

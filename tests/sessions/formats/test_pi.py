@@ -125,3 +125,9 @@ def test_both_drafts_of_version_4(bring, facts):
     )
     assert (chat.chat.title, len(chat.messages), result.warnings) == ("Four", 2, [])
     assert (active(chat).text, active(chat).label, active(chat).created_at) == ("Q", "start", 1.7e9)
+
+
+def test_an_unknown_entry_is_reported_only_if_it_holds_a_message(bring):
+    unknown = [{"type": "session_init"}, {"type": "note", "message": {"content": "words"}}]
+    result, _ = bring(*pi_session("Q"), *unknown)
+    assert result.warnings == ["Messages left out for an unknown role or shape: 1."]
