@@ -35,6 +35,8 @@ class ChatEditor:
         # A new chat is stored with its first message.
         self.stored = stored
         self.lost_messages = False
+        # For each deleted branch that held the active leaf: that leaf.
+        self._left_at: dict[str, str] = {}
         self._store = store
         self._guard = threading.RLock()
 
@@ -101,7 +103,8 @@ class ChatEditor:
             ids = {message.id for message in gone}
             tree = Tree(message for message in self.tree if message.id not in ids)
             active = self.chat.active_message_id
-            if active in ids:
+            if active is not None and active in ids:
+                self._left_at[gone[0].id] = active
                 left = tree.children(gone[0].parent_id)
                 active = tree.leaf_under(left[-1].id).id if left else gone[0].parent_id
             self._store.delete_messages(self.chat.id, [message.id for message in gone], active)
@@ -111,8 +114,10 @@ class ChatEditor:
 
     def restore_branch(self, messages: Sequence[Message]) -> None:
         with self._guard:
-            self._store.add_messages(self.chat.id, messages, activate=self.leaf is None)
+            self._store.add_messages(self.chat.id, messages, activate=False)
             self.refresh()
+            if messages and (leaf := self._left_at.pop(messages[0].id, None)):
+                self.select(leaf)
 
     def refresh(self) -> None:
         """Take in what other terminals have stored. Settings in use here stay."""

@@ -73,9 +73,10 @@ def _kill(engine: "subprocess.Popen[bytes]") -> None:
     engine.terminate()
     with suppress(subprocess.TimeoutExpired):
         engine.wait(_EXIT_SECONDS)
-    for process in (*children, engine):
+    for child in children:
         with suppress(psutil.Error):
-            process.kill()
+            child.kill()
+    engine.kill()
     engine.wait()
 
 

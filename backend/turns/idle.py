@@ -14,7 +14,7 @@ from kvchat.backend.turns.plan import LONG_MESSAGE, NEGLIGIBLE, retry_points
 from kvchat.backend.turns.pool import Lease
 from kvchat.backend.turns.prompts import Prompts
 from kvchat.backend.turns.queue import user_waits
-from kvchat.backend.turns.reader import Reader
+from kvchat.backend.turns.reader import Reader, SlotLost
 from kvchat.backend.turns.reply import FRAMING_TOKENS
 from kvchat.backend.turns.shelf import Shelf
 from kvchat.backend.turns.thread import Thread
@@ -107,7 +107,9 @@ class Idle:
             tally.checkpoints = sum(mark.saved for mark in marks.values())
         if not self.fits:
             tally.problem = "the chat is longer than the context"
-        elif not self.is_saved:
+            self._report(SaveState("unavailable", tally.tokens, tally.problem))
+            return
+        if not self.is_saved:
             tally.problem = (self.saving and self.saving.result()) or "it has no checkpoint"
         state: Literal["saved", "unsaved"] = "unsaved" if tally.problem else "saved"
         self._report(SaveState(state, tally.tokens, tally.problem))
@@ -115,7 +117,7 @@ class Idle:
     def run(self, lease: Lease) -> None:
         reader, held = self._reader(lease), lease.held
         is_ours = held is not None and held.owner == self._thread.owner
-        if self._errand.depth == "finish" and not is_ours:
+        if self._errand.depth == "finish" and not (is_ours or self._is_one_exchange_away(reader)):
             return
         if held and is_ours and held.reply_from is not None:
             # Giving way now would throw away what the reply has read.
@@ -134,6 +136,12 @@ class Idle:
                 # A draft may never be sent, so its text does not go to the cache.
                 lease.held = replace(lease.held, unsaved=None)
             self.shelf.note_pace()
+
+    def _is_one_exchange_away(self, reader: Reader) -> bool:
+        boundary = Boundaries(self.shelf, self._thread, self._final).length(
+            self._thread.last_question
+        )
+        return reader.look(self._final, len(self._final))[0].position >= boundary - NEGLIGIBLE
 
     def _destination(self) -> tuple[Tokens, Place]:
         thread, latest = self._thread, self._errand.at_leaf
@@ -228,7 +236,15 @@ class Idle:
         self, reader: Reader, tokens: Tokens, place: Place, ends_in_reply: bool = False
     ) -> None:
         reader.between_steps()
+        try:
+            self._read_to(reader, tokens, place, ends_in_reply)
+        except SlotLost:
+            self._read_to(reader, tokens, place, ends_in_reply)
+
+    def _read_to(self, reader: Reader, tokens: Tokens, place: Place, ends_in_reply: bool) -> None:
         reader.begin(tokens, len(tokens), ends_in_reply)
+        # A state that is restored only to save the last reply was never out of memory.
+        reader.from_disk &= self._errand.depth != "finish"
         start = reader.position
         try:
             reader.advance(tokens, place)

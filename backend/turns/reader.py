@@ -105,7 +105,8 @@ class Reader:
             # A stub at the end would cost a request of its own.
             whole = self.shelf.exact or end + self.step // 2 >= len(target)
             self._read(target if whole else target[:end])
-            if self.lease.held and not self.shelf.exact and self.unprotected >= _PARTIAL_TOKENS:
+            worth_keeping = self.unprotected >= min(_PARTIAL_TOKENS, 2 * self.step)
+            if self.lease.held and worth_keeping and not self.shelf.exact:
                 partial = replace(place, tag=f"{place.tag}/partial", latest=False, partial=True)
                 self.lease.held = replace(self.lease.held, unsaved=partial)
 

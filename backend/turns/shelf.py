@@ -131,6 +131,8 @@ class Shelf:
         lease.held = None
         if not self.engine.can_cut_back:
             self.engine.api.clear(lease.slot)
+        # A draft model's state is not in the file, and fails the next request unless it is empty.
+        self.engine.api.erase(lease.slot)
         try:
             restored = self.engine.api.restore(lease.slot, name)
         except RequestRefused as error:
