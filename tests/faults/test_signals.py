@@ -1,0 +1,120 @@
+"""Ctrl+C, a closed terminal and a closed pipe."""
+
+import os
+import signal
+
+import pytest
+
+from kvchat.backend.engine.state import RunFolder, read_state
+from kvchat.sessions.store.chats import Store
+from tests.support.chats import Session, assert_instant, tiny, words
+from tests.support.cli import start, tiny_flags
+from tests.support.engines import wait_until
+from tests.support.faulty import (
+    PATIENCE_SECONDS,
+    Watched,
+    assert_sound,
+    latest_chat,
+    needs_posix,
+    response,
+    says,
+    staged_files,
+)
+from tests.support.records import chain
+
+pytestmark = needs_posix
+
+# A runner in the background ignores these signals, and its children would inherit that.
+FOREGROUND = {
+    "preexec_fn": lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)]
+}
+PRESS_DURING_IMPORT = """
+import os, signal, sys
+
+class Finder:
+    def find_spec(self, name, *ignored):
+        if name == os.environ["INTERRUPTED_MODULE"]:
+            sys.meta_path.remove(self)
+            signal.raise_signal(signal.SIGINT)
+
+sys.meta_path.insert(0, Finder())
+"""
+
+
+def interrupt(ask, moment):
+    assert ask.reach(moment), ask.stderr()
+    ask.process.send_signal(signal.SIGINT)
+    return ask.finish()
+
+
+@pytest.mark.parametrize("module", ["click", "kvchat.sessions.settings", "sqlalchemy", "httpx"])
+def test_ctrl_c_while_modules_load(server, tmp_path, module):
+    (tmp_path / "sitecustomize.py").write_text(PRESS_DURING_IMPORT)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "INTERRUPTED_MODULE": module}
+    with Watched("ask", "hello", "--url", server.url, env=environment, **FOREGROUND) as ask:
+        assert ask.finish() == 130
+
+
+def test_ctrl_c_at_each_stage_of_a_turn(home):
+    run_folder = RunFolder(home.run)
+    with Watched("ask", "hello", *tiny_flags(max_tokens=5000), **FOREGROUND) as loading:
+        assert interrupt(loading, lambda: read_state(run_folder)) == 130
+    chat = ("--chat", latest_chat(home).chat.id, *tiny_flags(max_tokens=5000))
+
+    with Watched("ask", "--retry", *chat, **FOREGROUND) as streaming:
+        assert interrupt(streaming, streaming.stdout) == 130
+    reply = latest_chat(home).messages[-1]
+    assert reply.status == "interrupted" and reply.text.startswith(streaming.stdout().rstrip())
+
+    with Watched("ask", words(2500), *chat, **FOREGROUND) as reading:
+        assert interrupt(reading, lambda: len(latest_chat(home).messages) > 2) == 130
+
+    with Watched("ask", "last", "--at", reply.id, *chat, "--max-tokens", 4, **FOREGROUND) as saving:
+        saving.reach(lambda: saving.stdout().endswith("\n"))
+        saving.process.send_signal(signal.SIGINT)
+        # It may have been about to end anyway.
+        assert saving.finish() in (130, 0, -signal.SIGINT)
+    assert latest_chat(home).messages[-1].status == "done"
+    assert_sound(home)
+    wait_until(lambda: not staged_files(home))
+
+
+@pytest.mark.parametrize("number", ["SIGINT", "SIGHUP", "SIGTERM"])
+def test_a_signal_keeps_all_of_the_reply_that_was_shown(home, server, number):
+    server.answer, server.stalls = response(says("So far")), True
+    with Watched("ask", "hello", "--url", server.url, **FOREGROUND) as ask:
+        assert ask.reach(ask.stdout)
+        ask.process.send_signal(signal.Signals[number])
+        assert ask.finish() != 0
+    question, reply = latest_chat(home).messages
+    assert (question.text, reply.text, reply.status) == ("hello", "So far", "interrupted")
+
+
+def test_a_closed_pipe_stops_the_reply_and_keeps_it(home):
+    with Session(home, tiny()) as session:
+        session.say()
+        with start("ask", "more", "--chat", session.chat.chat.id, "--max-tokens", 7000) as ask:
+            head = ask.stdout.read(20)
+            ask.stdout.close()
+            assert ask.stderr.read() == ""
+        reply = latest_chat(home).messages[-1]
+        assert reply.status == "interrupted" and reply.text.startswith(head)
+        session.restart(max_tokens=12)
+        assert_instant(session.say(), "disk")
+
+
+@pytest.mark.parametrize("command", [["show", "chat"], ["export", "--all"]], ids=" ".join)
+def test_a_closed_pipe_ends_a_listing_in_silence(home, command):
+    with Store(home) as store:
+        store.add_chat(chain(*[words(500)] * 100))
+    with start(*command) as process:
+        process.stdout.read(1)
+        process.stdout.close()
+        assert process.stderr.read() == ""
+
+
+def test_a_closed_error_stream_does_not_cost_the_reply(home, server):
+    closed = {"preexec_fn": lambda: [os.close(0), os.close(2)]}
+    with start("ask", "hello", "--url", server.url, **closed) as ask:
+        assert ask.communicate(timeout=PATIENCE_SECONDS)[0] == "Fine.\n"
+    assert ask.returncode == 0 and latest_chat(home).messages[-1].text == "Fine."
