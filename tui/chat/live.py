@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Job = Callable[[Listener], object]
 _MAKE_ROOM = "Use /compact or /edit, or raise the limit with /set ctx_size N. Then /retry."
-STARTING = "Starting the reply"
+STARTING = "starting the reply"
 
 
 class Trial(NamedTuple):

@@ -100,7 +100,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         style = BarStyle(solid=not self.app.native_ansi_color, shapes=self.app.no_color)
         if (desk := self.desk) is None:
             header, gauge = partial(header_rows, None, ChatSettings(), None), Gauge()
-            gauge = gauge.after(Status("Opening"))
+            gauge = gauge.after(Status("opening"))
         else:
             chat, conversation = desk.chat, desk.conversation
             header = partial(header_rows, conversation.chat, conversation.settings, chat.engine)

@@ -17,7 +17,11 @@ _HINTS = {
     ],
     "busy": [("chat.stop", "stop"), ("editor.send", "queue")],
     "editing": [("editor.send", "branch"), ("chat.stop", "cancel"), ("editor.newline", "new line")],
-    "menu": [("editor.complete", "complete"), ("editor.send", "run"), ("chat.stop", "close")],
+    "menu": [
+        ("editor.complete", "complete"),
+        ("editor.previous editor.next", "move"),
+        ("chat.stop", "close"),
+    ],
     "messages": [
         ("message.leave", "back"),
         ("message.previous_sibling message.next_sibling", "sibling"),

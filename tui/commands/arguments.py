@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING
 
-from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.settings import SAMPLERS, ChatSettings
 from kvchat.tui.chat.mentions import suggest_paths
 from kvchat.tui.commands.files import EXPORTS
 from kvchat.tui.commands.interface import THEMES
@@ -58,7 +58,7 @@ def setting_names(desk: "Desk", typed: str) -> list[Suggestion]:
             f"{field.name} {describe_value(getattr(current, field.name))}",
             field.metadata["doc"].replace("`", ""),
         )
-        for field in fields(ChatSettings)
+        for field in sorted(fields(ChatSettings), key=lambda field: field.name not in SAMPLERS)
         if field.name.startswith(typed)
     ]
 

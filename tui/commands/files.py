@@ -54,7 +54,7 @@ def import_chats(desk: "Desk", typed: str) -> None:
         result = desk.workspace.import_files([path], stoppable, model, confirm)
         desk.screen.jobs.deliver(partial(_imported, desk, result))
 
-    desk.start(job, "Importing")
+    desk.start(job, "importing")
 
 
 def _confirm(desk: "Desk", question: str) -> bool:
@@ -127,4 +127,4 @@ def _export(desk: "Desk", kind: str, path: Path) -> None:
             desk.workspace.export_file([chat_id], kind, path)
             listener(Notice(f"Wrote {path}."))
 
-    desk.start(job, "Exporting")
+    desk.start(job, "exporting")

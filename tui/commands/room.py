@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from kvchat.backend.events import Notice
-from kvchat.sessions.events import Listener
+from kvchat.backend.events import Notice, Reading, Status
+from kvchat.sessions.events import Event, Listener
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation import Conversation
@@ -24,7 +24,7 @@ def compact(desk: "Desk", argument: str) -> None:
     desk.require_stored()
     desk.require_idle()
     conversation = desk.conversation
-    desk.start(lambda listener: _make_room(conversation, "compact", listener), "Summarising")
+    desk.start(lambda listener: _make_room(conversation, "compact", listener), "summarising")
 
 
 def offer_room(desk: "Desk") -> None:
@@ -46,7 +46,7 @@ def offer_room(desk: "Desk") -> None:
             chat.clear_errors()
             desk.composer.edit(desk.target("user"))
         else:
-            desk.start(lambda listener: make_room_and_reply(way, listener), "Making room")
+            desk.start(lambda listener: make_room_and_reply(way, listener), "making room")
 
     body = f"{overflow.problem} Summarising takes longer. Either way, every message stays in /tree."
     alone = len(conversation.context_path()) <= 1
@@ -55,5 +55,11 @@ def offer_room(desk: "Desk") -> None:
 
 
 def _make_room(conversation: "Conversation", way: str, listener: Listener) -> None:
-    (conversation.compact if way == "compact" else conversation.keep_latest)(listener)
+    def relay(event: Event) -> None:
+        # A summary does not stream, so the meter would rest at "reading 100%" while it is written.
+        if isinstance(event, Reading) and event.position == event.counts.prompt_tokens:
+            event = Status("writing the summary")
+        listener(event)
+
+    (conversation.compact if way == "compact" else conversation.keep_latest)(relay)
     listener(Notice(_DONE[way]))

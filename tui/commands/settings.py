@@ -58,8 +58,10 @@ def _describe_cost(cost: BranchCost) -> str:
 def describe_value(value: object) -> str:
     if value is None:
         return "(default)"
-    text = {"True": "on", "False": "off"}[str(value)] if isinstance(value, bool) else str(value)
-    text = " ".join(text.split())
+    if isinstance(value, bool):
+        return "= on" if value else "= off"
+    if not (text := " ".join(str(value).split())):
+        return "(none)"
     return "= " + (text if len(text) <= _LONGEST_VALUE else text[: _LONGEST_VALUE - 1] + "…")
 
 

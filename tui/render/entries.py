@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 LEFT, RIGHT = 3, 2
 _NAMES = {"user": "you", "assistant": "reply", "tool": "tool result"}
 # A message that would fill more rows than this starts folded to its first few.
-_FOLD_OVER = {"user": 20, "system": 8, "tool": 6, "summary": 8, "assistant": 1500}
+_FOLD_OVER = {"user": 20, "system": 8, "tool": 6, "summary": 20, "assistant": 1500}
 _FOLDED_ROWS = 4
 
 
@@ -171,7 +171,7 @@ def _thought(line: str, width: int) -> list[Row]:
 
 def _amount(text: str) -> str:
     lines = len(text.splitlines())
-    return f" · {lines:,} lines" if lines > 1 else f" · {len(text):,} characters"
+    return f" · {lines:,} lines" if lines > _FOLDED_ROWS * 2 else f" · {len(text):,} characters"
 
 
 def _ending(shown: Shown) -> str:

@@ -50,8 +50,9 @@ class Menu:
         for index in range(first, min(first + _MOST_ROWS, count)):
             detail = one_line(self.suggestions[index].detail)
             label = clip([(labels[index], "")], column)[0][0] if detail else labels[index]
-            left = [("   " + set_cell_size(label, max(column, cell_len(label))), "primary")]
             chosen = index == self.index
+            padded = "   " + set_cell_size(label, max(column, cell_len(label)))
+            left = [(padded, "bold" if chosen else "primary")]
             place = [(f"{index + 1}/{count} ", "muted")] if chosen and count > _MOST_ROWS else []
             spans = spread([*left, (f"  {detail}", "" if chosen else "muted")], place, width)
             rows.append(Row(tuple((text, names + " chosen" * chosen) for text, names in spans)))

@@ -11,12 +11,12 @@ def drawn(role, text, unfolded=False, width=80, place=(1, 1), **fields):
 
 
 def test_a_user_message_is_plain_text_with_its_siblings_label_and_files():
-    files = (Attachment("notes.txt", "a\nb\n"),)
+    files = (Attachment("notes.txt", "a\n" * 12),)
     rows = drawn("user", "**[red]x**", width=40, place=(2, 3), label="good", attachments=files)
     assert rows == [
         " ┃ you  [good]                 ‹ 2/3 ›",
         " ┃ **[red]x**",
-        " ┃ + notes.txt · 2 lines",
+        " ┃ + notes.txt · 12 lines",
     ]
 
 
