@@ -1,6 +1,5 @@
 """Disks that are full, read-only or cleaned behind kvchat's back."""
 
-import os
 import re
 import shutil
 
@@ -123,7 +122,7 @@ def test_an_export_that_does_not_fit_leaves_the_older_file(home, tmp_path):
         (out := disk.path / "backup.json").write_text("older")
         disk.fill(leaving=20_000)
         assert "space" in run("export", "--all", "-o", out, status=1).stderr
-        assert sorted(os.listdir(disk.path)) == ["backup.json", "ballast"]
+        assert {path.name for path in disk.path.iterdir()} == {"backup.json", "ballast"}
         assert out.read_text() == "older"
 
 

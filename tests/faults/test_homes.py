@@ -1,7 +1,6 @@
 """A home that is crowded, oddly named, or left alone."""
 
 import json
-import os
 import shutil
 import stat
 from contextlib import ExitStack
@@ -62,7 +61,8 @@ def test_odd_names_mean_nothing_to_kvchat_or_to_a_shell(tmp_path, monkeypatch):
     with Store(home) as store:
         question = store.load(chat).messages[0]
     assert (question.text, question.attachments[0].name) == (odd, notes.name)
-    assert set(os.listdir()) == {odd + end for end in ("", ".gguf", ".txt", ".kvchat")}
+    names = {path.name for path in tmp_path.iterdir()}
+    assert names == {odd + end for end in ("", ".gguf", ".txt", ".kvchat")}
     for path in [tmp_path / odd, tmp_path / f"{odd}.kvchat", *(tmp_path / odd).rglob("*")]:
         assert stat.S_IMODE(path.stat().st_mode) == (0o700 if path.is_dir() else 0o600), path
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 import pytest
 
 from kvchat.backend.checkpoints.budget import bytes_in
-from kvchat.backend.engine.state import RunFolder, read_state
+from kvchat.backend.engine.state import RunFolder, read_state, stop_engine
 from kvchat.sessions.store.chats import Store
 from kvchat.sessions.tree import Tree
 from kvchat.sessions.workspace import Workspace
@@ -26,16 +26,23 @@ from tests.support.models import FAMILIES
 pytestmark = needs_posix
 
 KILLS = int(os.environ.get("KVCHAT_TEST_KILLS", 12))
-BUDGET = 3_000_000
+BUDGET = 2_500_000
+MOST_LOST_SECONDS = 1
 PLAN = [
     *(("kvchat", stage) for stage in ("sending", "streaming", "saving", "evicting", "importing")),
     *(("engine", stage) for stage in ("sending", "streaming", "saving")),
     *(("supervisor", stage) for stage in ("streaming", "saving")),
-    ("all", "streaming"),
+    ("anyone", "loading"),
     ("all", "saving"),
 ]
 # How long after a stage begins the kill may come.
-SPREAD_SECONDS = {"sending": 0.6, "streaming": 1.6, "saving": 0.02, "evicting": 0.01}
+SPREAD_SECONDS = {
+    "loading": 0.6,
+    "sending": 0.4,
+    "streaming": 1.6,
+    "saving": 0.02,
+    "evicting": 0.01,
+}
 
 
 @pytest.mark.parametrize("seed", range(-(-KILLS // len(PLAN))))
@@ -44,6 +51,8 @@ def test_kills_lose_nothing_and_leave_nothing(home, tmp_path, monkeypatch, seed)
     monkeypatch.setenv("KVCHAT_ENGINE_IDLE_SECONDS", "3")
     ordeal = Ordeal(home, seed)
     for victim, stage in ordeal.random.sample(PLAN, len(PLAN))[: KILLS - seed * len(PLAN)]:
+        if victim == "anyone":
+            victim = ordeal.random.choice(["kvchat", "engine", "supervisor", "all"])
         print(f"killing {victim} while {stage}")
         if stage == "importing":
             ordeal.kill_an_import(tmp_path / "export.json")
@@ -65,6 +74,10 @@ class Ordeal:
         with Session(home, tiny(family, temperature=0)) as session:
             self.forks = [reply.id for reply in session.talk(2, length=100)]
             self.chat = session.chat.chat.id
+            # From here on the cache is full, and a save has to evict.
+            first = self._packs()
+            while first <= self._packs():
+                session.say(words(300, self.random.random()), after=self.forks[0])
         self.known = self.messages()
 
     def messages(self):
@@ -75,6 +88,8 @@ class Ordeal:
         text = words(300, self.random.random())
         place = ("--chat", self.chat, "--at", self.random.choice(self.forks))
         length = 4000 if stage == "streaming" else 12
+        if stage == "loading":
+            stop_engine(self.home)
         with Watched("ask", text, *place, "--max-tokens", length) as ask:
             self._wait_for(stage, ask)
             time.sleep(self.random.uniform(0, SPREAD_SECONDS[stage]))
@@ -85,7 +100,9 @@ class Ordeal:
         self.outcomes[f"exit {status}, reply {reply and reply.status}"] += 1
         stored = reply.text if reply else ""
         if status == -signal.SIGKILL:
-            assert stored.startswith(ask.stdout(until=killed_at - 1).rstrip("\n"))
+            assert stored.startswith(ask.stdout(until=killed_at - MOST_LOST_SECONDS).rstrip("\n"))
+        elif reply is None:
+            assert status == 1 and "--retry" in ask.stderr()
         else:
             assert stored == ask.stdout().rstrip("\n")
             assert (status, reply.status) in [(0, "done"), (1, "interrupted")], ask.stderr()
@@ -93,7 +110,9 @@ class Ordeal:
         self._go_on(question, reply)
 
     def _wait_for(self, stage, ask):
-        if stage == "sending":
+        if stage == "loading":
+            ask.reach(RunFolder(self.home.run).state.exists)
+        elif stage == "sending":
             with Store(self.home) as store:
                 before = store.chat(self.chat).active_message_id
                 ask.reach(lambda: store.chat(self.chat).active_message_id != before)
@@ -102,9 +121,10 @@ class Ordeal:
         else:
             ask.reach(ask.stdout)
             packs = self._packs()
-            ask.reach(lambda: staged_files(self.home))
             if stage == "evicting":
-                ask.reach(lambda: self._packs() != packs)
+                ask.reach(lambda: packs - self._packs())
+            else:
+                ask.reach(lambda: staged_files(self.home))
 
     def _packs(self):
         return set(self.home.checkpoints.glob("*.pack"))

@@ -1,21 +1,24 @@
 """Keys stay secret, and a deleted chat stays gone."""
 
 import json
-import os
 
 import httpx
 import psutil
 import pytest
 
-from kvchat.backend.engine.state import running_engine
+from kvchat.backend.checkpoints.staging import Staging, client_name, discard
+from kvchat.backend.engine.state import RunFolder, running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.http.api import Api
 from kvchat.backend.http.transport import Transport
 from kvchat.sessions.settings import ChatSettings
+from kvchat.sessions.store.chats import Store
 from kvchat.sessions.workspace import Workspace
 from tests.support.chats import Session, tiny, words
 from tests.support.cli import run, run_json, tiny_flags
+from tests.support.engines import GENERATIONS
 from tests.support.faulty import ENDING, engine_processes, event, response, says, staged_files
+from tests.support.records import chain
 
 KEY = "sk-qzxjvkw-0123456789"
 ECHOES = {
@@ -32,9 +35,18 @@ def files_holding(home, content):
     return [path.name for path in paths if path.is_file() and content in path.read_bytes()]
 
 
-def test_the_engine_answers_only_on_loopback_and_only_with_its_key(home):
-    with Session(home, tiny()) as session:
-        session.say()
+@pytest.mark.parametrize("generation", GENERATIONS)
+def test_the_engine_answers_only_on_loopback_and_only_with_its_key(
+    home, server, monkeypatch, generation
+):
+    settings = tiny(generation=generation)
+    for name, value in {"http_proxy": server.url, "all_proxy": server.url, "no_proxy": ""}.items():
+        monkeypatch.setenv(name, value)
+    with Session(home, settings) as session:
+        reply = session.say(question := words(30))
+    assert server.authorizations == [], "the chat went through a proxy"
+    log = home.engine_log.read_text("utf-8", "replace")
+    assert question[:30] not in log and reply.text[:30] not in log
     state = running_engine(home)
     sockets = psutil.Process(state.pid).net_connections()
     listening = [tuple(each.laddr) for each in sockets if each.status == psutil.CONN_LISTEN]
@@ -51,12 +63,6 @@ def test_the_engine_answers_only_on_loopback_and_only_with_its_key(home):
         assert state.key not in " ".join(process.cmdline())
     assert files_holding(home, state.key.encode()) == ["engine.json"]
     assert state.key not in run("engine", "status", "--json").stdout
-
-
-def test_a_local_chat_does_not_go_through_a_proxy(server):
-    proxied = {name: server.url for name in ("http_proxy", "HTTP_PROXY", "ALL_PROXY")}
-    run("ask", "hello", *tiny_flags(), env=os.environ | proxied | {"no_proxy": "", "NO_PROXY": ""})
-    assert server.authorizations == []
 
 
 @pytest.mark.parametrize("echo", ECHOES.values(), ids=ECHOES)
@@ -88,3 +94,17 @@ def test_a_deleted_chat_leaves_neither_text_nor_tokens(home):
     assert [files_holding(home, trace) for trace in traces] == [[], [], []]
     with Session(home, tiny()) as later:
         assert later.say(secret).run.counts.reused_tokens < len(tokens)
+
+
+def test_deleting_a_chat_removes_the_state_that_a_kill_left_in_staging(home):
+    with Store(home) as store:
+        store.add_chat(chain("question", "answer"))
+    # As after kvchat and its supervisor were both killed in the middle of a save.
+    folder = RunFolder(home.run)
+    left = Staging(folder.staging, client_name(folder.clients), own=True).create(100)
+    left.write_bytes(b"the chat's tokens")
+    try:
+        run("delete", "chat")
+        assert staged_files(home) == []
+    finally:
+        discard(left)

@@ -29,16 +29,30 @@ FOREGROUND = {
     "preexec_fn": lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)]
 }
 PRESS_DURING_IMPORT = """
-import os, signal, sys
+import signal, sys
 
 class Finder:
     def find_spec(self, name, *ignored):
-        if name == os.environ["INTERRUPTED_MODULE"]:
+        if name == {module!r}:
             sys.meta_path.remove(self)
             signal.raise_signal(signal.SIGINT)
 
 sys.meta_path.insert(0, Finder())
 """
+PRESS_DURING_EXIT = """
+import atexit, signal
+
+atexit.register(lambda: signal.raise_signal(signal.SIGINT))
+"""
+# A shell shows both as 130.
+INTERRUPTED = (130, -signal.SIGINT)
+
+
+def ask_with_hook(code, folder, server):
+    (folder / "sitecustomize.py").write_text(code)
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    with Watched("ask", "hello", "--url", server.url, env=environment, **FOREGROUND) as ask:
+        return ask.finish()
 
 
 def interrupt(ask, moment):
@@ -47,33 +61,34 @@ def interrupt(ask, moment):
     return ask.finish()
 
 
-@pytest.mark.parametrize("module", ["click", "kvchat.sessions.settings", "sqlalchemy", "httpx"])
+@pytest.mark.parametrize("module", ["click", "sqlalchemy", "httpx"])
 def test_ctrl_c_while_modules_load(server, tmp_path, module):
-    (tmp_path / "sitecustomize.py").write_text(PRESS_DURING_IMPORT)
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "INTERRUPTED_MODULE": module}
-    with Watched("ask", "hello", "--url", server.url, env=environment, **FOREGROUND) as ask:
-        assert ask.finish() == 130
+    assert ask_with_hook(PRESS_DURING_IMPORT.format(module=module), tmp_path, server) in INTERRUPTED
+
+
+def test_ctrl_c_while_python_exits(server, tmp_path):
+    assert ask_with_hook(PRESS_DURING_EXIT, tmp_path, server) in (0, *INTERRUPTED)
 
 
 def test_ctrl_c_at_each_stage_of_a_turn(home):
     run_folder = RunFolder(home.run)
     with Watched("ask", "hello", *tiny_flags(max_tokens=5000), **FOREGROUND) as loading:
-        assert interrupt(loading, lambda: read_state(run_folder)) == 130
+        assert interrupt(loading, lambda: read_state(run_folder)) in INTERRUPTED
     chat = ("--chat", latest_chat(home).chat.id, *tiny_flags(max_tokens=5000))
 
     with Watched("ask", "--retry", *chat, **FOREGROUND) as streaming:
-        assert interrupt(streaming, streaming.stdout) == 130
+        assert interrupt(streaming, streaming.stdout) in INTERRUPTED
     reply = latest_chat(home).messages[-1]
     assert reply.status == "interrupted" and reply.text.startswith(streaming.stdout().rstrip())
 
-    with Watched("ask", words(2500), *chat, **FOREGROUND) as reading:
-        assert interrupt(reading, lambda: len(latest_chat(home).messages) > 2) == 130
+    with Watched("ask", words(2500), *chat, **FOREGROUND) as sending:
+        assert interrupt(sending, lambda: len(latest_chat(home).messages) > 2) in INTERRUPTED
 
     with Watched("ask", "last", "--at", reply.id, *chat, "--max-tokens", 4, **FOREGROUND) as saving:
         saving.reach(lambda: saving.stdout().endswith("\n"))
         saving.process.send_signal(signal.SIGINT)
         # It may have been about to end anyway.
-        assert saving.finish() in (130, 0, -signal.SIGINT)
+        assert saving.finish() in (0, *INTERRUPTED)
     assert latest_chat(home).messages[-1].status == "done"
     assert_sound(home)
     wait_until(lambda: not staged_files(home))

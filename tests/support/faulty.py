@@ -120,7 +120,7 @@ class SmallDisk:
         self.path = path
 
     def fill(self, leaving=0):
-        with open(self.path / "ballast", "ab") as ballast:
+        with (self.path / "ballast").open("ab") as ballast:
             ballast.write(bytes(max(shutil.disk_usage(self.path).free - leaving, 0)))
 
     def make_room(self):
