@@ -1,6 +1,7 @@
 """Stopping work from another thread."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -14,12 +15,14 @@ class Cancel:
         self._asked = threading.Event()
         self._hooks: list[Callable[[], None]] = []
         self.stopped = False
+        self.preempted_at: float | None = None
 
     @property
     def asked(self) -> bool:
         return self._asked.is_set()
 
     def preempt(self) -> None:
+        self.preempted_at = self.preempted_at or time.monotonic()
         self._asked.set()
 
     def stop(self) -> None:

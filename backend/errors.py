@@ -38,6 +38,7 @@ class Nonsense(EngineError):
             f"The server's answer makes no sense: {str(sample)[:80]!r}.",
             "Check that the address is that of an OpenAI-compatible server, and read its log.",
         )
+        self.sample = str(sample)
 
 
 class RequestRefused(EngineError):

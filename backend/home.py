@@ -1,10 +1,13 @@
 """Where kvchat keeps its files."""
 
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvchat.backend.errors import KvchatError
+
+_REPLACE_ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,14 @@ def write_private(path: Path, content: bytes) -> None:
     try:
         with open(draft, "wb", opener=private_opener) as file:
             file.write(content)
-        draft.replace(path)
+        for attempts_left in reversed(range(_REPLACE_ATTEMPTS)):
+            try:
+                draft.replace(path)
+                break
+            except PermissionError:
+                # Windows refuses while another process is reading the file.
+                if not attempts_left:
+                    raise
+                time.sleep(0.01)
     finally:
         draft.unlink(missing_ok=True)

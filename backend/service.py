@@ -10,33 +10,30 @@ from kvchat.backend.checkpoints.packer import Packer
 from kvchat.backend.checkpoints.staging import client_name
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.engine.handle import Engine
-from kvchat.backend.engine.log import failure_in, read_log
 from kvchat.backend.engine.server import server_signature
 from kvchat.backend.engine.spec import known_signature
-from kvchat.backend.engine.state import RunFolder, running_engine, stop_engine
+from kvchat.backend.engine.state import RunFolder, stop_engine
 from kvchat.backend.engine.target import ServerTarget, Target
-from kvchat.backend.errors import Cancelled, ConnectionLost, EngineError, KvchatError
-from kvchat.backend.events import Notice, Report, SaveState
+from kvchat.backend.errors import ConnectionLost, ContextOverflow, EngineError, KvchatError
+from kvchat.backend.events import Report, SaveState
 from kvchat.backend.home import Home
-from kvchat.backend.locks import POLL_SECONDS, Presence
+from kvchat.backend.locks import Presence
 from kvchat.backend.turns.connector import Connector, Rejoin
 from kvchat.backend.turns.costs import Coverage, coverage, fitted, note_engine
 from kvchat.backend.turns.idle import Errand, GiveWay, Idle, Tally
 from kvchat.backend.turns.kept import KeptSlots
 from kvchat.backend.turns.misses import conditions_of
 from kvchat.backend.turns.plain import plain_reply
-from kvchat.backend.turns.pool import drained, retake
+from kvchat.backend.turns.pool import Lease, drained, retake
 from kvchat.backend.turns.reader import SlotLost
+from kvchat.backend.turns.recovery import Recovery, is_up
 from kvchat.backend.turns.reply import Reply
-from kvchat.backend.turns.shelf import Cache, Shelf
-from kvchat.backend.turns.stream import Request
+from kvchat.backend.turns.shelf import Cache, Shelf, save_unsaved
+from kvchat.backend.turns.stream import Overrun, Request
 from kvchat.backend.turns.thread import Outcome, Sampling, Thread, Turn
 
-_ATTEMPTS = 3
 _IDLE_SECONDS = 5
-_BURIAL_SECONDS = 1
 _CANNOT_SAVE = "this server cannot save its state"
-_KEPT_TEXT = "The text so far is kept: /continue goes on from it."
 
 
 class Backend:
@@ -45,10 +42,11 @@ class Backend:
         clients = RunFolder(home.run).clients
         self._presence = Presence(clients, client_name(clients))
         self._cache = Cache(store, Packer(store), self._presence.name)
-        self._connector = Connector(home, self._presence.name)
+        self._connector = Connector(home, self._cache)
         self._kept = KeptSlots()
         self._engines: dict[Target, Engine] = {}
         self._visited: dict[str, Engine] = {}
+        self._overruns: dict[str, Overrun] = {}
 
     def engine(self, target: Target, report: Report, cancel: Cancel) -> Engine:
         """The target's engine, started if need be."""
@@ -84,21 +82,22 @@ class Backend:
     ) -> None:
         """Stream a reply into `outcome`. An engine that dies before any text is started again."""
         self._kept.release(thread.owner)
-        request, failures = Request(thread, sampling, outcome, report, cancel), 0
+        request = Request(thread, sampling, outcome, report, cancel)
+        recovery = Recovery(self._home, self._connector, target)
         while True:
             written = len(outcome.text)
             try:
-                if not self._reply(target, request, avoid_gpu=failures == _ATTEMPTS - 1):
+                if not self._reply(target, request, avoid_gpu=recovery.is_last_attempt):
                     return
                 request = _continued(thread, sampling, request)
             except (ConnectionLost, SlotLost) as error:
-                failures += 1
-                hopeless = failures == _ATTEMPTS
-                self._recover(target, error, len(outcome.text) > written, hopeless, request)
+                cut = len(outcome.text) > written
+                recovery.of_reply(error, self._engines.get(target), request, cut)
 
     def attend(self, target: Target, errand: Errand, report: Report, cancel: Cancel) -> Tally:
         """Do the idle work for a thread, and report whether its state is saved."""
-        tally, failures = Tally(), 0
+        tally, recovery = Tally(), Recovery(self._home, self._connector, target)
+        self._overruns.pop(errand.thread.owner, None)
         while True:
             try:
                 self._attend(target, errand, tally, report, cancel)
@@ -106,12 +105,7 @@ class Backend:
             except (GiveWay, Rejoin):
                 continue
             except (ConnectionLost, SlotLost) as error:
-                failures += 1
-                if isinstance(error, ConnectionLost) and isinstance(target, ServerTarget):
-                    raise
-                if failures == _ATTEMPTS:
-                    raise self._failure(error) from error
-                self._bury(target, error)
+                recovery.of_idle_work(error, self._engines.get(target))
 
     def forget(self, owner: str) -> None:
         """Let go of all that is in flight for an owner, so that its checkpoints can be erased."""
@@ -138,7 +132,9 @@ class Backend:
         with self._connector.visit(target, report, request.cancel, avoid_gpu=avoid_gpu) as visit:
             engine = self._note(target, visit.engine, report)
             thread = self._fitted(engine, thread)
-            request = replace(request, thread=thread, started=time.monotonic())
+            overrun = self._overruns.pop(thread.owner, None)
+            started = overrun.since if overrun else time.monotonic()
+            request = replace(request, thread=thread, started=started, overrun=overrun)
             outcome.model, outcome.model_path = engine.about.model, engine.model_path
             outcome.conditions = conditions_of(engine, thread)
             if engine.pool is None:
@@ -147,16 +143,16 @@ class Backend:
                 return False
             shelf = self._shelf(engine, thread)
             reply = Reply(shelf, request)
-            lease = visit.lease(thread.owner, reply.need, shelf.flush)
+            lease = visit.lease(thread.owner, reply.need)
         before = outcome.completion_tokens or 0
         try:
             reply.run(lease)
-        except (Cancelled, KeyboardInterrupt):
-            self._kept.keep(thread.owner, target, lease)
-            raise
-        except BaseException:
+        except (EngineError, ContextOverflow, SlotLost):
             lease.held = None
             lease.release()
+            raise
+        except BaseException:
+            self._kept.keep(thread.owner, target, lease)
             raise
         used = (outcome.completion_tokens or 0) - before
         if outcome.finish_reason == "length" and reply.allowance and used >= reply.allowance:
@@ -176,7 +172,7 @@ class Backend:
                 slot.callback(kept.release)
                 idle = self._idle(kept.engine, errand, tally, report, cancel)
             if kept and idle and idle.fits and idle.need <= kept.cells:
-                idle.run(kept)
+                self._run(idle, thread.owner, kept)
             else:
                 slot.close()
                 idle = self._queue_for(target, errand, tally, report, cancel)
@@ -197,7 +193,7 @@ class Backend:
         if errand.depth == "finish":
             # Never worth starting an engine for, or replacing another's.
             engine = self._visited.get(thread.owner)
-            if engine is None or not self._is_up(engine):
+            if engine is None or not is_up(self._home, engine):
                 tally.problem = "the engine has stopped" if engine else _CANNOT_SAVE
                 return None
         with self._connector.visit(target, report, cancel, background=True) as visit:
@@ -209,9 +205,9 @@ class Backend:
             idle = self._idle(engine, errand, tally, report, cancel)
             if not idle.has_work:
                 return idle
-            lease = visit.lease(thread.owner, idle.need, idle.shelf.flush)
+            lease = visit.lease(thread.owner, idle.need)
         try:
-            idle.run(lease)
+            self._run(idle, thread.owner, lease)
         finally:
             lease.release()
         return idle
@@ -220,14 +216,16 @@ class Backend:
         if engine.pool is None or (lease := retake(engine, owner)) is None:
             return None
         try:
-            shelf = Shelf(
-                self._cache, engine, lease.held.scope if lease.held else None, exact=False
-            )
-            saving = shelf.flush(lease)
-            shelf.note_pace()
-            return saving
+            return save_unsaved(self._cache, lease)
         finally:
             lease.release()
+
+    def _run(self, idle: Idle, owner: str, lease: Lease) -> None:
+        try:
+            idle.run(lease)
+        finally:
+            if overrun := idle.overrun:
+                self._overruns[owner] = overrun
 
     def _idle(
         self, engine: Engine, errand: Errand, tally: Tally, report: Report, cancel: Cancel
@@ -243,51 +241,11 @@ class Backend:
         return Shelf(self._cache, engine, thread.scope, thread.exact)
 
     def _note(self, target: Target, engine: Engine, report: Report) -> Engine:
-        if self._engines.get(target) is not engine and engine.pool:
+        if engine.pool:
             note_engine(self._cache.store.marks, engine)
         self._engines[target] = engine
         report(engine.about)
         return engine
-
-    def _is_up(self, engine: Engine) -> bool:
-        state = running_engine(self._home)
-        return not engine.is_own or (state is not None and state.instance == engine.instance)
-
-    def _recover(
-        self, target: Target, error: Exception, cut_off: bool, hopeless: bool, request: Request
-    ) -> None:
-        """Return if the request should be made again, and raise what to tell the user if not."""
-        if isinstance(error, ConnectionLost) and isinstance(target, ServerTarget):
-            if not self._connector.was_reached(target) or (hopeless and not cut_off):
-                raise error
-            is_back = self._connector.reconnect(target, request.report, request.cancel)
-            if cut_off:
-                state = "It answers again." if is_back else "It has not come back."
-                raise ConnectionLost(f"{error.problem} {state}", _KEPT_TEXT) from error
-            if not is_back:
-                raise error
-            return
-        self._bury(target, error)
-        if cut_off:
-            raise ConnectionLost("The engine stopped in mid-reply.", _KEPT_TEXT) from error
-        if hopeless:
-            raise self._failure(error) from error
-        if isinstance(error, ConnectionLost):
-            request.report(Notice("The engine stopped, and is being started again."))
-
-    def _bury(self, target: Target, error: Exception) -> None:
-        """Give the supervisor a moment to notice that its engine is dead."""
-        engine, deadline = self._engines.get(target), time.monotonic() + _BURIAL_SECONDS
-        if isinstance(error, ConnectionLost) and engine:
-            while self._is_up(engine) and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
-
-    def _failure(self, error: Exception) -> EngineError:
-        if isinstance(error, SlotLost):
-            return EngineError("Another client keeps taking the server's slot.", "Try again later.")
-        cause, next_step = failure_in(read_log(self._home.engine_log))
-        next_step = f"{next_step} Its log is {self._home.engine_log}.".strip()
-        return EngineError(f"The engine keeps stopping: {cause}.", next_step)
 
 
 def _continued(thread: Thread, sampling: Sampling, request: Request) -> Request:

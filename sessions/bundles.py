@@ -2,13 +2,12 @@
 
 import json
 import zipfile
-import zlib
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvchat.backend.checkpoints.handoff import read_states, write_states
+from kvchat.backend.checkpoints.handoff import UNREADABLE, read_states, write_states
 from kvchat.backend.checkpoints.records import CacheError
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.tokens import digest_of
@@ -18,6 +17,7 @@ from kvchat.sessions.formats.importer import ImportResult
 from kvchat.sessions.formats.native import from_document, to_document
 from kvchat.sessions.matching import match_bundle
 from kvchat.sessions.model import ChatRecord
+from kvchat.sessions.threads import live_tags
 from kvchat.sessions.transfer import replacing
 
 if TYPE_CHECKING:
@@ -29,7 +29,6 @@ MANIFEST = "kvchat-bundle.json"
 # Apart from the manifest, so that damage to the cache's part never costs the chat.
 _CACHE = "cache.json"
 _LARGEST_MEMBER = 512 * 2**20
-_UNREADABLE = (zipfile.BadZipFile, zlib.error, KeyError, ValueError, RuntimeError, EOFError)
 
 
 def is_bundle(path: Path) -> bool:
@@ -38,13 +37,13 @@ def is_bundle(path: Path) -> bool:
             return False
         with zipfile.ZipFile(path) as bundle:
             return MANIFEST in bundle.namelist()
-    except (OSError, *_UNREADABLE):
+    except (OSError, *UNREADABLE):
         return False
 
 
 def export_bundle(conversation: "Conversation", out: Path, listener: Listener) -> int:
     workspace, chat_id = conversation.workspace, conversation.chat.id
-    conversation.warm(listener, every_message=False)
+    tally = conversation.warm(listener, every_message=False)
     engine = workspace.backend.last_engine(conversation.target())
     assert engine is not None
     record = workspace.store.load(chat_id)
@@ -56,7 +55,10 @@ def export_bundle(conversation: "Conversation", out: Path, listener: Listener) -
     try:
         with replacing(out) as file, zipfile.ZipFile(file, "w") as bundle:
             bundle.writestr(MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
-            cache = write_states(workspace.checkpoints, chat_id, bundle)
+            if tally.problem:
+                raise CacheError(tally.problem)
+            tags = live_tags(workspace.checkpoints.marks.tags(chat_id), record.messages)
+            cache = write_states(workspace.checkpoints, chat_id, tags, bundle)
             if not cache["states"]:
                 raise CacheError("its checkpoints are not on this machine")
             cache |= {"model": engine.about.model, "engine": engine.build}
@@ -103,7 +105,7 @@ def _chat_in(path: Path) -> ChatRecord:
         if manifest["version"] != VERSION:
             raise InputError(f"{path} was made by a newer kvchat.", "Upgrade kvchat.")
         return from_document(manifest["chat"])
-    except (*_UNREADABLE, TypeError) as error:
+    except (OSError, *UNREADABLE) as error:
         raise InputError(f"The bundle {path} is damaged.", "Copy or export it again.") from error
 
 
@@ -113,7 +115,7 @@ def _cache_in(path: Path) -> dict[str, Any]:
         texts = [cache["model"], cache["engine"], *cache["fingerprint"].values()]
         if all(isinstance(text, str) for text in texts):
             return dict(cache)
-    except (*_UNREADABLE, TypeError, AttributeError):
+    except (OSError, *UNREADABLE):
         pass
     raise CacheError("the description of its checkpoints is damaged")
 

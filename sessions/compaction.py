@@ -96,6 +96,7 @@ class _Writer:
         self._conversation = conversation
         self.room = self.context - _REQUEST_TOKENS - self._count(conversation.settings.system or "")
         self.run: Run | None = None
+        self._may_think = True
         self._listener = listener
         self._cancel = cancel
 
@@ -143,8 +144,7 @@ class _Writer:
 
     def _ask(self, history: Thread, request: str) -> str:
         conversation = self._conversation
-        # A model that spends the whole allowance on thinking is asked again without.
-        for thinking in dict.fromkeys((history.thinking, False)):
+        for thinking in dict.fromkeys((history.thinking if self._may_think else False, False)):
             settings = replace(conversation.settings, max_tokens=self.summary_tokens)
             tag = f"{history.turns[-1].tag if history.turns else ''}/summarise"
             thread = replace(history, thinking=thinking).then(Turn("user", request, tag))
@@ -152,7 +152,14 @@ class _Writer:
             backend, target = conversation.workspace.backend, conversation.target()
             backend.reply(target, thread, sampling, outcome, self._progress, self._cancel)
             self.run = run_of(outcome, sampling, settings)
-            if text := "".join(outcome.text).strip():
+            if (
+                thinking is not False
+                and any(outcome.reasoning)
+                and outcome.finish_reason == "length"
+            ):
+                # Thinking took the summary's room, and would again.
+                self._may_think = False
+            elif text := "".join(outcome.text).strip():
                 return text
         raise EngineError(
             "The model wrote an empty summary.", "Try again, or keep the latest turns."

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kvchat.backend.engine.target import Target
 from kvchat.backend.errors import Cancelled, KvchatError
@@ -35,14 +35,20 @@ if TYPE_CHECKING:
 _RE_READING = ("model", "server", "url", "llama_server", "system", "date", "thinking", "exact")
 
 
+class _Unsaved(NamedTuple):
+    """A reply whose state is in the engine and not yet on disk."""
+
+    reply_id: str
+    settings: ChatSettings
+
+
 class Conversation(ChatEditor):
     """Its calls block. `listener` hears of progress, and `stop` works from any thread."""
 
     def __init__(self, workspace: "Workspace", record: ChatRecord, stored: bool) -> None:
         super().__init__(workspace.store, record, stored)
         self.workspace = workspace
-        # The reply whose state is in the engine and not yet on disk.
-        self._unsaved: str | None = None
+        self._unsaved: _Unsaved | None = None
         self._stored_settings = record.chat.settings
 
     @property
@@ -138,16 +144,26 @@ class Conversation(ChatEditor):
         with suppress(Cancelled):
             was_unsaved = self._unsaved
             self.save(listener, patient=after is ACTIVE)
-            if was_unsaved is None or was_unsaved != self.resolve(after):
+            if was_unsaved != (self.resolve(after), self.settings):
                 depth: Any = "open" if self.workspace.config.cache.background else "look"
-                options = {"at_leaf": after is ACTIVE, "patient": True}
+                options: dict[str, Any] = {"at_leaf": after is ACTIVE, "patient": True}
                 self._attend(self.resolve(after), "background", depth, listener, **options)
 
     def save(self, listener: Listener = ignore, patient: bool = False) -> None:
         """Put the state after the last reply on disk. Closing the workspace does this too."""
-        if (reply := self._unsaved) is not None and reply in self.tree:
-            self._attend(reply, "saving", "finish", listener, patient=patient)
-        if self._unsaved == reply:
+        if (unsaved := self._unsaved) is None:
+            return
+        try:
+            if unsaved.reply_id in self.tree:
+                reply_id, settings = unsaved
+                self._attend(reply_id, "saving", "finish", listener, settings, patient=patient)
+        except Cancelled:
+            raise
+        except BaseException:
+            # After a failure or Ctrl+C, closing must not start it all again.
+            self._unsaved = None
+            raise
+        if self._unsaved is unsaved:
             self._unsaved = None
 
     def warm(self, listener: Listener = ignore, every_message: bool = True) -> "Tally":
@@ -170,7 +186,7 @@ class Conversation(ChatEditor):
         if self.workspace.config.cache.background and draft:
             with suppress(Cancelled):
                 self.save(listener)
-                options = {"at_leaf": after is ACTIVE, "draft": draft}
+                options: dict[str, Any] = {"at_leaf": after is ACTIVE, "draft": draft}
                 self._attend(self.resolve(after), "background", "open", listener, **options)
 
     # Settings and costs
@@ -240,32 +256,42 @@ class Conversation(ChatEditor):
                 if not recorder.has_begun:
                     raise
                 problem = error.problem if isinstance(error, KvchatError) else None
-                message = self._finished(recorder, "interrupted", problem)
+                message = self._finished(recorder, settings, "interrupted", problem)
                 if not isinstance(error, Cancelled):
                     raise
                 return message
-            return self._finished(recorder, "done", None)
+            return self._finished(recorder, settings, "done", None)
 
     def _finished(
-        self, recorder: Recorder, status: Literal["done", "interrupted"], problem: str | None
+        self,
+        recorder: Recorder,
+        settings: ChatSettings,
+        status: Literal["done", "interrupted"],
+        problem: str | None,
     ) -> Message:
         message = recorder.finish(status, problem)
-        self._unsaved = None if problem else message.id
+        self._unsaved = None if problem else _Unsaved(message.id, settings)
         self._remember_settings()
         return message
 
     def _attend(
-        self, end: str | None, kind: Kind, depth: Any, listener: Listener, **options: Any
+        self,
+        end: str | None,
+        kind: Kind,
+        depth: Any,
+        listener: Listener,
+        settings: ChatSettings | None = None,
+        **options: Any,
     ) -> "Tally":
         from kvchat.backend.turns.idle import Errand
 
-        target, workspace = self.target(), self.workspace
+        target, workspace = self.target(settings), self.workspace
         if end is not None and self.tree[end].status == "streaming":
             end = self.tree[end].parent_id
             depth = "look"
         with workspace.activities.begin(self.chat.id, kind, target) as cancel:
             workspace.checkpoints.marks.pin(self.chat.id, pinned_tags(self.tree))
-            errand = Errand(self.thread(end), depth, **options)
+            errand = Errand(self.thread(end, settings), depth, **options)
             return workspace.backend.attend(target, errand, listener, cancel)
 
     def _remember_settings(self) -> None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvchat.backend.checkpoints.records import CacheError
+from kvchat.backend.engine.fingerprint import arguments_digest
 from kvchat.backend.engine.identity import identify
 from kvchat.backend.engine.target import BUILTIN, BUILTIN_STATE_FORMAT, INSTALLED
 from kvchat.backend.errors import KvchatError
@@ -47,6 +48,10 @@ def match_bundle(
         raise CacheError(f"it was made with the KV type {made_with}, not {engine.kv_type}")
     if (fingerprint.get("flash_attention") == "enabled") != engine.flash_attention:
         raise CacheError("it was made with another flash attention setting")
+    if fingerprint.get("arguments") != arguments_digest(engine.extra_args):
+        raise CacheError("it was made with other engine.extra_args")
+    if made_on := fingerprint.get("exact"):
+        match.warnings.append(f"These exact checkpoints serve only the same engine: {made_on}.")
     _match_model(conversation, cache, model, listener, match)
     if not conversation.settings.llama_server:
         _match_engine(conversation, cache, listener, confirm, match)

@@ -77,9 +77,10 @@ def _summarised(path: Sequence[Message], seen: Sequence[Message]) -> tuple[Turn,
     return (*turns, *map(turn_of, seen[len(seen) - later :]))
 
 
-def message_of_tag(tag: str) -> str:
-    """The id of the message whose deletion ends a tag's checkpoint. Empty for the root."""
-    return tag.partition("/")[0]
+def live_tags(tags: Iterable[str], messages: Iterable[Message]) -> set[str]:
+    """The tags that belong to these messages, or to the root."""
+    ids = {ROOT_TAG, *(message.id for message in messages)}
+    return {tag for tag in tags if tag.partition("/")[0] in ids}
 
 
 def branch_tag(message: Message) -> str:

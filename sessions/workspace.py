@@ -21,7 +21,7 @@ from kvchat.sessions.model import Chat, ChatRecord
 from kvchat.sessions.settings import ChatSettings
 from kvchat.sessions.store.chats import Store
 from kvchat.sessions.targets import first_settings, with_flags
-from kvchat.sessions.threads import message_of_tag
+from kvchat.sessions.threads import live_tags
 
 if TYPE_CHECKING:
     from kvchat.backend.checkpoints.store import CheckpointStore
@@ -85,10 +85,11 @@ class Workspace:
     def add_fork(self, record: ChatRecord, source_id: str) -> Conversation:
         record = replace(record, chat=replace(record.chat, updated_at=time.time()))
         self.store.add_chat(record)
-        marks, ids = self.checkpoints.marks, {"", *(message.id for message in record.messages)}
+        marks = self.checkpoints.marks
         if self._conversations[source_id].chat.cache_scope is None:
-            tags = [tag for tag in marks.tags(source_id) if message_of_tag(tag) in ids]
-            marks.share(source_id, record.chat.id, tags)
+            marks.share(
+                source_id, record.chat.id, live_tags(marks.tags(source_id), record.messages)
+            )
         return self._open(record, stored=True)
 
     def delete_chat(self, chat_id: str) -> ChatRecord:
@@ -193,20 +194,10 @@ class Workspace:
         trimmed = [each for each in self._conversations.values() if each.lost_messages]
         if not (self._backend or self._deleted or trimmed):
             return
-        from kvchat.backend.turns.records import forget_owner
+        from kvchat.sessions.erasing import erase_deleted
 
-        for chat_id in [*self._deleted, *(each.chat.id for each in trimmed)]:
-            forget_owner(self.home.run, chat_id)
         with suppress(KvchatError):
-            marks = self.checkpoints.marks
-            # Also what a killed process left: it had no time to erase what it deleted.
-            for owner in (marks.owners() | self._deleted) - self.store.chat_ids():
-                self.checkpoints.release(owner)
-            for each in trimmed:
-                each.refresh()
-                left = {"", *(message.id for message in each.tree)}
-                gone = [tag for tag in marks.tags(each.chat.id) if message_of_tag(tag) not in left]
-                self.checkpoints.release(each.chat.id, gone)
+            erase_deleted(self, self._deleted, trimmed)
 
     def _open(self, record: ChatRecord, stored: bool) -> Conversation:
         return self._conversations.setdefault(record.chat.id, Conversation(self, record, stored))

@@ -2,11 +2,12 @@
 
 import shutil
 import sqlite3
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 from kvchat.backend.checkpoints import ledger
-from kvchat.backend.checkpoints.eviction import next_victim
+from kvchat.backend.checkpoints.eviction import next_victims
 from kvchat.backend.checkpoints.index import Index
 from kvchat.backend.checkpoints.packs import Packs, Stored
 from kvchat.backend.checkpoints.records import EVICTED
@@ -31,6 +32,11 @@ def default_budget(folder: Path) -> int:
     return min(_DEFAULT_BYTES, (shutil.disk_usage(existing).free + bytes_in(folder)) // 4)
 
 
+def live_bytes(db: sqlite3.Connection) -> dict[int, int]:
+    """The bytes of each pack that some checkpoint uses."""
+    return dict(db.execute("SELECT pack, sum(length) FROM chunks GROUP BY pack"))
+
+
 class Budget:
     def __init__(self, index: Index, packs: Packs, limit: int) -> None:
         self._index = index
@@ -46,26 +52,38 @@ class Budget:
     def enforce(self, newcomer: int | None = None) -> None:
         """Evict and rewrite until the packs, with the chunks still to be written, fit."""
         room = max(self.room(), 0)
-        with self._index.transaction() as db:
+        with self._index.transaction(write=False) as db:
             unwritten = _total(db, "SELECT sum(length) FROM chunks WHERE pack IS NULL")
             if _total(db, "SELECT sum(size) FROM packs") + unwritten <= room:
                 return
-            while (live := _total(db, "SELECT sum(length) FROM chunks")) > room * _LOW_WATER:
-                victim = next_victim(ledger.held(db))
-                if live <= room and (victim.latest or victim.pinned or victim.id == newcomer):
-                    break
-                ledger.drop(db, victim.id, EVICTED)
-            spare = room - _total(db, "SELECT sum(length) FROM chunks")
-        self.rewrite(tolerated=spare // 4)
+        while (live := self._evict_some(room, newcomer)) is None:
+            pass
+        self.rewrite(tolerated=(room - live) // 4)
 
-    def rewrite(self, tolerated: int = 0) -> None:
+    def _evict_some(self, room: int, newcomer: int | None) -> int | None:
+        """One short transaction's worth. Once there is no more to do, the bytes that are left."""
+        with self._index.transaction() as db:
+            live = _total(db, "SELECT sum(length) FROM chunks")
+            if live <= room * _LOW_WATER:
+                return live
+            victims = next_victims(ledger.held(db), live - room * _LOW_WATER)
+            # What matters goes only when it must, not to reach the low water.
+            spare = [v for v in victims if not (v.latest or v.pinned or v.id == newcomer)]
+            if live <= room and not spare:
+                return live
+            for victim in spare or victims[:1]:
+                ledger.drop(db, victim.id, EVICTED)
+        return None
+
+    def rewrite(self, tolerated: int = 0, only: Collection[int] | None = None) -> None:
         """Copy the live chunks out of packs until at most `tolerated` dead bytes are left."""
         with self._index.transaction(write=False) as db:
-            live = dict(db.execute("SELECT pack, sum(length) FROM chunks GROUP BY pack"))
-            packs = db.execute("SELECT id, size FROM packs").fetchall()
-        dead = {pack: size - live.get(pack, 0) for pack, size in packs}
-        for pack, size in sorted(packs, key=lambda row: live.get(row[0], 0) / max(row[1], 1)):
-            if sum(dead.values()) <= tolerated and size:
+            live = live_bytes(db)
+            sizes = dict(db.execute("SELECT id, size FROM packs"))
+        sizes = {pack: size for pack, size in sizes.items() if only is None or pack in only}
+        dead = {pack: size - live.get(pack, 0) for pack, size in sizes.items()}
+        for pack in sorted(sizes, key=lambda pack: live.get(pack, 0) / max(sizes[pack], 1)):
+            if sum(dead.values()) <= tolerated and sizes[pack]:
                 return
             self._empty(pack)
             del dead[pack]

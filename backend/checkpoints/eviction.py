@@ -7,6 +7,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Held:
     id: int
+    parent: int | None
     # Tokens from the checkpoint before it: what would be read again without it.
     gap: int
     # Bytes that no other checkpoint shares.
@@ -18,9 +19,22 @@ class Held:
     covered: bool = False
 
 
-def next_victim(held: Sequence[Held]) -> Held:
-    """Thin before forgetting. A drop widens the next gap, so what is left stays evenly spread."""
-    return min(held, key=_worth)
+def next_victims(held: Sequence[Held], wanted_bytes: float = 0) -> list[Held]:
+    """Thin before forgetting. A drop widens the next gap, so what is left stays evenly spread.
+
+    That also changes its neighbours' worth, so they wait for the next round.
+    """
+    first, *others = sorted(held, key=_worth)
+    victims, freed, ids, parents = [first], first.own_bytes, {first.id}, {first.parent}
+    for each in others[: len(others) // 4]:
+        if freed >= wanted_bytes or first.latest or _worth(each)[0] != _worth(first)[0]:
+            break
+        if each.parent not in ids and each.id not in parents:
+            victims.append(each)
+            freed += each.own_bytes
+            ids.add(each.id)
+            parents.add(each.parent)
+    return victims
 
 
 def _worth(held: Held) -> tuple[int, float, float]:

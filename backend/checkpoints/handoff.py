@@ -2,19 +2,31 @@
 
 import struct
 import zipfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.chunks import Piece, checksum, digest, from_runs, to_runs
-from kvchat.backend.checkpoints.records import DAMAGED, CacheError, Place, Space
+from kvchat.backend.checkpoints.records import DAMAGED, EVICTED, CacheError, Place, Space
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.events import Report, Status
 from kvchat.backend.tokens import Tokens, as_tokens
 
 CHUNKS_MEMBER = "chunks.bin"
+# What a damaged zip, or damaged JSON inside it, can raise.
+UNREADABLE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    RuntimeError,
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+)
 _LARGEST_CHUNK = 2**24
 _MOST_TOKENS = 2**24
 _MOST_PIECES = 2**22
@@ -22,13 +34,16 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 _STATES = """
 SELECT c.id, m.context, m.tag, m.latest FROM marks m JOIN checkpoints c USING (key, digest)
 WHERE m.owner = ? AND m.key = ? AND c.ready AND NOT c.partial AND c.remote_name IS NULL
+AND m.context = (SELECT context FROM marks WHERE owner = m.owner AND latest)
 ORDER BY c.length
 """
 _BAD_CHECKSUM = "a checksum failed, so the bundle was damaged on its way"
 
 
-def write_states(store: CheckpointStore, owner: str, bundle: zipfile.ZipFile) -> dict[str, Any]:
-    """Add the owner's states to the zip, and return what describes them."""
+def write_states(
+    store: CheckpointStore, owner: str, tags: Collection[str], bundle: zipfile.ZipFile
+) -> dict[str, Any]:
+    """Add the owner's states with these tags to the zip, and return what describes them."""
     if (latest := store.marks.latest_space(owner)) is None:
         raise CacheError("the chat has no checkpoints")
     key, space = latest
@@ -36,7 +51,8 @@ def write_states(store: CheckpointStore, owner: str, bundle: zipfile.ZipFile) ->
         with store.index.transaction(write=False) as db:
             places: dict[int, list[list[Any]]] = {}
             for checkpoint, *place in db.execute(_STATES, (owner, key)):
-                places.setdefault(checkpoint, []).append(place)
+                if place[1] in tags:
+                    places.setdefault(checkpoint, []).append(place)
             ids = {checkpoint: ledger.chunk_ids(db, checkpoint) for checkpoint in places}
             tokens = {checkpoint: ledger.tokens_of(db, checkpoint) for checkpoint in places}
             chunks = ledger.chunks_by_id(db, (each for own in ids.values() for each in own))
@@ -85,7 +101,7 @@ def read_states(
                 report(Status(f"storing checkpoint {done + 1} of {len(described['states'])}"))
                 _store(store, replace(space, scope=scope), owner, places, tokens, path, own)
         return len(described["states"])
-    except (ValueError, TypeError, LookupError, struct.error, zipfile.BadZipFile) as error:
+    except (*UNREADABLE, OSError, struct.error) as error:
         raise CacheError(_BAD_CHECKSUM) from error
 
 
@@ -99,7 +115,12 @@ def _store(
     pieces: list[Piece],
 ) -> None:
     first, *others = (Place(owner, str(c), str(tag), bool(latest)) for c, tag, latest in places)
-    store.add(space, first, tokens, source, pieces)
+    try:
+        store.add(space, first, tokens, source, pieces)
+    except CacheError as error:
+        # A small budget may thin the bundle, as long as the chat can go on from its end.
+        if error.problem != EVICTED or first.latest:
+            raise
     for place in others:
         store.marks.put(space, place, tokens)
 

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
 from kvchat.backend.checkpoints.chunks import from_runs, to_runs
@@ -14,7 +14,7 @@ from kvchat.backend.tokens import Tokens, as_tokens, prefix_digests, starts_with
 
 _PINNED = "EXISTS (SELECT 1 FROM pins p WHERE p.owner = m.owner AND p.tag = m.tag)"
 _HELD = f"""
-SELECT c.id, c.length - coalesce(before.length, 0), c.used_at,
+SELECT c.id, c.parent, c.length - coalesce(before.length, 0), c.used_at,
        coalesce(max(m.latest), 0), coalesce(max({_PINNED}), 0),
        s.can_cut_back AND c.parent IS NOT NULL
            AND c.id IN (SELECT parent FROM checkpoints WHERE parent IS NOT NULL)
@@ -26,7 +26,9 @@ WHERE coalesce(c.remote_name, '') GLOB ? GROUP BY c.id
 """
 
 
-def longest_prefix(db: sqlite3.Connection, key: str, tokens: Tokens) -> int | None:
+def longest_prefix(
+    db: sqlite3.Connection, key: str, tokens: Tokens, avoid: Collection[int] = ()
+) -> int | None:
     """The longest checkpoint that is, whole, a prefix of `tokens`."""
     rows = db.execute(
         "SELECT id, length, digest FROM checkpoints WHERE key = ? AND length <= ? AND ready "
@@ -34,7 +36,8 @@ def longest_prefix(db: sqlite3.Connection, key: str, tokens: Tokens) -> int | No
         (key, len(tokens)),
     ).fetchall()
     digests = prefix_digests(tokens, (row[1] for row in rows))
-    return next((id for id, length, digest in rows if digests[length] == digest), None)
+    matches = (id for id, length, digest in rows if digests[length] == digest)
+    return next((id for id in matches if id not in avoid), None)
 
 
 def tokens_of(db: sqlite3.Connection, checkpoint: int) -> Tokens:
@@ -112,8 +115,8 @@ def held(db: sqlite3.Connection, remote_prefix: str | None = None) -> list[Held]
     own = dict(db.execute("SELECT holders, sum(length) FROM chunks WHERE uses = 1 GROUP BY 1"))
     rows = db.execute(_HELD, (f"{remote_prefix}*" if remote_prefix else "",))
     return [
-        Held(id, gap, own.get(id, 0), used_at, bool(latest), bool(pinned), bool(covered))
-        for id, gap, used_at, latest, pinned, covered in rows
+        Held(id, parent, gap, own.get(id, 0), used_at, bool(latest), bool(pinned), bool(covered))
+        for id, parent, gap, used_at, latest, pinned, covered in rows
     ]
 
 

@@ -86,9 +86,12 @@ class Pace:
         return tokens / self.tokens_per_second if self.tokens_per_second else None
 
     def state_bytes(self, tokens: int, token_bytes: int | None) -> int:
-        if token_bytes is None:
-            return self.saved_bytes * tokens // max(self.saved_tokens, 1)
-        return max(0, self.saved_bytes - self.saved_tokens * token_bytes) + tokens * token_bytes
+        """An estimate from the last save and, if it is known, from what the header says."""
+        if not self.saved_tokens:
+            return tokens * (token_bytes or 0)
+        measured = self.saved_bytes // self.saved_tokens
+        growth = measured if token_bytes is None else min(token_bytes, measured)
+        return self.saved_bytes + (tokens - self.saved_tokens) * growth
 
     def write_seconds(self, size: int) -> float:
         # The time of a small save is mostly the request, and says little about a large one.

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from kvchat.backend.checkpoints import ledger
-from kvchat.backend.checkpoints.eviction import next_victim
+from kvchat.backend.checkpoints.eviction import next_victims
 from kvchat.backend.checkpoints.marks import put_mark
 from kvchat.backend.checkpoints.records import Place, Space
 from kvchat.backend.checkpoints.store import CheckpointStore
@@ -30,7 +30,7 @@ def add_remote(
             for (older,) in db.execute(same, (space.key, token_digest(tokens))).fetchall():
                 ledger.drop(db, older, None)
             while len(held := ledger.held(db, prefix)) >= len(names):
-                ledger.drop(db, next_victim(held).id, _REPLACED)
+                ledger.drop(db, next_victims(held)[0].id, _REPLACED)
             taken = {row[0] for row in db.execute("SELECT remote_name FROM checkpoints")}
         name = next(name for name in names if name not in taken)
         size = write(name)

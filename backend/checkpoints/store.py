@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import IO
 
 from kvchat.backend.checkpoints import ledger
-from kvchat.backend.checkpoints.budget import Budget, bytes_in, default_budget
+from kvchat.backend.checkpoints.budget import Budget, bytes_in, default_budget, live_bytes
 from kvchat.backend.checkpoints.chunks import Piece, checksum, digest
 from kvchat.backend.checkpoints.index import Index
+from kvchat.backend.checkpoints.lookup import best_for, related_chunks
 from kvchat.backend.checkpoints.marks import Marks, put_mark
 from kvchat.backend.checkpoints.packs import Packs, Stored
 from kvchat.backend.checkpoints.records import (
     DAMAGED,
+    EVICTED,
     TOO_LARGE,
     CacheError,
     Checkpoint,
@@ -26,12 +28,7 @@ from kvchat.backend.checkpoints.stats import CacheStats
 from kvchat.backend.home import Home
 from kvchat.backend.locks import locked
 from kvchat.backend.settings import CacheSettings
-from kvchat.backend.tokens import Tokens, as_tokens, common_length, token_digest
-
-_OWNED = """
-SELECT DISTINCT c.id, c.length FROM marks m JOIN checkpoints c USING (key, digest)
-WHERE m.owner = ? AND m.key = ? AND c.ready AND c.length > ?
-"""
+from kvchat.backend.tokens import Tokens, token_digest
 
 
 class CheckpointStore:
@@ -40,6 +37,8 @@ class CheckpointStore:
         self.index = Index(home.checkpoints)
         self.marks = Marks(self.index)
         self.packs = Packs(home.checkpoints)
+        # Sound states that an engine turned down. They stay on disk, and a new save replaces them.
+        self.refused: set[int] = set()
         # Outside the cache folder, so that deleting the folder cannot let two writers in.
         self._lock = home.run / "checkpoints.lock"
 
@@ -55,7 +54,7 @@ class CheckpointStore:
         with suppress(CacheError, ValueError, TypeError):
             if self.index.path.exists():
                 with self.index.transaction(write=False) as db:
-                    return _best(db, space, owner, tokens, longest)
+                    return best_for(db, space, owner, tokens, longest, self.refused)
         return None
 
     def add(
@@ -67,14 +66,16 @@ class CheckpointStore:
                 raise CacheError(TOO_LARGE, "Raise cache.budget.")
             with self.index.transaction() as db:
                 put_mark(db, space, place, tokens)
-                exists = "SELECT 1 FROM checkpoints WHERE key = ? AND digest = ?"
-                if db.execute(exists, (space.key, token_digest(tokens))).fetchone():
-                    return
+                exists = "SELECT id FROM checkpoints WHERE key = ? AND digest = ?"
+                if row := db.execute(exists, (space.key, token_digest(tokens))).fetchone():
+                    if row[0] not in self.refused:
+                        return
+                    ledger.drop(db, row[0], None)
                 added, novel = _enter(db, space, place, tokens, pieces)
             budget.enforce(newcomer=added)
             with self.index.transaction(write=False) as db:
                 if not db.execute(exists, (space.key, token_digest(tokens))).fetchone():
-                    return
+                    raise CacheError(EVICTED)
                 newest = self.packs.newest(db)
             # No transaction is open during the copy, so readers never wait for it.
             places = self.packs.append(newest, source, novel, budget.pack_size)
@@ -103,12 +104,18 @@ class CheckpointStore:
         )
         return tokens
 
-    def release(self, owner: str, tags: Collection[str] | None = None) -> None:
-        """Forget an owner's boundaries, and erase every state that nobody else keeps."""
+    def release(
+        self, owner: str, tags: Collection[str] | None = None, thorough: bool = True
+    ) -> None:
+        """Forget an owner's boundaries, and erase every state that nobody else keeps.
+
+        `thorough` also erases what eviction has dropped but left in the packs.
+        """
         if not self.index.path.exists():
             return
         with self.writing() as budget:
             with self.index.transaction() as db:
+                before = live_bytes(db)
                 for table in ("marks", "pins"):
                     db.executemany(
                         f"DELETE FROM {table} WHERE owner = ? AND tag = coalesce(?, tag)",
@@ -118,11 +125,13 @@ class CheckpointStore:
                 unused += "WHERE m.key = c.key AND m.digest = c.digest)"
                 for (checkpoint,) in db.execute(unused).fetchall():
                     ledger.drop(db, checkpoint, None)
-            budget.rewrite()
+                shrunk = {pack for pack, _ in before.items() - live_bytes(db).items()}
+            budget.rewrite(only=None if thorough else shrunk)
 
     def clear(self) -> None:
         with locked(self._lock):
             self.index.remove()
+            self.refused.clear()
             for path in self.index.folder.glob("*.pack"):
                 path.unlink(missing_ok=True)
 
@@ -198,49 +207,11 @@ class CheckpointStore:
         return lost
 
 
-def _best(
-    db: sqlite3.Connection, space: Space, owner: str, tokens: Tokens, longest: int | None
-) -> Checkpoint | None:
-    best, shared = ledger.longest_prefix(db, space.key, tokens), 0
-    describe = "SELECT length, size, remote_name FROM checkpoints WHERE id = ?"
-    if best is not None:
-        shared = db.execute(describe, (best,)).fetchone()[0]
-    if space.can_cut_back:
-        best, shared = _closest(db, space, owner, tokens, shared, longest) or (best, shared)
-    if best is None:
-        return None
-    length, size, remote_name = db.execute(describe, (best,)).fetchone()
-    return Checkpoint(best, length, shared, size, remote_name)
-
-
-def _closest(
-    db: sqlite3.Connection,
-    space: Space,
-    owner: str,
-    tokens: Tokens,
-    beat: int,
-    longest: int | None = None,
-) -> tuple[int, int] | None:
-    """Of the owner's states, the shortest with the most tokens in common, if more than `beat`."""
-    closest = None
-    rows = db.execute(f"{_OWNED} ORDER BY c.length", (owner, space.key, beat)).fetchall()
-    for checkpoint, length in rows:
-        if beat == len(tokens) or (longest is not None and length > longest):
-            break
-        # Most of a long chat's states part from the prompt at one point, so look there first.
-        peek = "SELECT substr(tokens, ?, 4) FROM contents WHERE id = ?"
-        if as_tokens(db.execute(peek, (4 * beat + 1, checkpoint)).fetchone()[0])[0] != tokens[beat]:
-            continue
-        if (shared := common_length(ledger.tokens_of(db, checkpoint), tokens)) > beat:
-            closest, beat = (checkpoint, shared), shared
-    return closest
-
-
 def _enter(
     db: sqlite3.Connection, space: Space, place: Place, tokens: Tokens, pieces: Sequence[Piece]
 ) -> tuple[int, list[Stored]]:
     """Enter a checkpoint that is not ready yet. Returns it, and the chunks to be written."""
-    known = {chunk.digest: chunk.id for chunk in _related_chunks(db, space, place.owner, tokens)}
+    known = {chunk.digest: chunk.id for chunk in related_chunks(db, space, place.owner, tokens)}
     last = db.execute("SELECT coalesce(max(id), 0) FROM chunks").fetchone()[0]
     novel: list[Stored] = []
     for piece in pieces:
@@ -260,15 +231,3 @@ def _enter(
         partial=place.partial,
     )
     return added, novel
-
-
-def _related_chunks(
-    db: sqlite3.Connection, space: Space, owner: str, tokens: Tokens
-) -> Collection[Stored]:
-    """States share bytes only where they share tokens, so its nearest relatives are enough."""
-    before = _best(db, Space(space.fingerprint, space.scope), owner, tokens, None)
-    relatives = [before.id] if before else []
-    if closest := _closest(db, space, owner, tokens, before.shared if before else 0):
-        relatives.append(closest[0])
-    ids = (each for relative in relatives for each in ledger.chunk_ids(db, relative))
-    return ledger.chunks_by_id(db, ids).values()

@@ -1,5 +1,7 @@
 """Everything that gives a saved state its meaning. The engine itself checks almost none of it."""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvchat.backend.checkpoints.slotfile import read_slot_header
@@ -17,6 +19,11 @@ PROBE = (
     "A ferry leaves the north pier at 7:45, calls at three islands, and is back by noon. "
     "On the day of the storm it left late, and the first island that it reached was"
 )
+_PLACEMENT = frozenset({
+    "cmoe", "cpu-moe", "dev", "device", "fit", "fit-target", "main-gpu", "mg", "mlock", "n-cpu-moe",
+    "ncmoe", "no-mmap", "numa", "ot", "override-tensor", "poll", "prio", "sm", "split-mode",
+    "tensor-split", "ts",
+})  # fmt: skip
 # These choose their rope factors by the size of the context.
 _ROPE_BY_CONTEXT = ("phi3", "phimoe", "minicpm", "minicpm3")
 
@@ -29,7 +36,7 @@ def own_fingerprint(spec: EngineSpec, api: Api, log: str, context_size: int) -> 
         "kv_type": f"{settings.kv_type}/{settings.kv_type}",
         "flash_attention": "enabled" if settings.flash_attention else "disabled",
         # Unknown arguments may change anything, the layout of the slots included.
-        "arguments": digest_of([_without_path(argument) for argument in settings.extra_args]),
+        "arguments": arguments_digest(settings.extra_args),
         "adapters": adapters(api),
         **reported,
     }
@@ -38,6 +45,17 @@ def own_fingerprint(spec: EngineSpec, api: Api, log: str, context_size: int) -> 
     if spec.model.header.architecture in _ROPE_BY_CONTEXT:
         fingerprint["rope"] = f"{reported.get('rope')}@{context_size}"
     return fingerprint
+
+
+def arguments_digest(arguments: Sequence[str]) -> str:
+    """Leaves out the arguments that only say where and how fast a state is computed."""
+    kept, skipping = [], False
+    for argument in arguments:
+        if re.match(r"--?[a-zA-Z]", argument):
+            skipping = argument.lstrip("-") in _PLACEMENT
+        if not skipping:
+            kept.append(_without_path(argument))
+    return digest_of(kept)
 
 
 def adapters(api: Api) -> str:

@@ -7,8 +7,10 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from kvchat.backend.cancel import Cancel
@@ -16,6 +18,7 @@ from kvchat.backend.checkpoints.staging import Staging
 from kvchat.backend.engine.fingerprint import own_fingerprint, state_format
 from kvchat.backend.engine.fit import state_bytes_per_token
 from kvchat.backend.engine.handle import Drain, Engine
+from kvchat.backend.engine.identity import Model, known_model
 from kvchat.backend.engine.launch import Launch, batch_size, command, launches
 from kvchat.backend.engine.log import device_in, failure_in, read_log
 from kvchat.backend.engine.spec import EngineSpec
@@ -31,7 +34,8 @@ _LOADING = 503
 
 
 class LocalEngines:
-    def __init__(self, home: Home, client: str) -> None:
+    def __init__(self, home: Home, client: str, rescue: Callable[[Engine], None]) -> None:
+        self._rescue = rescue
         self._home = home
         self._run = RunFolder(home.run)
         self._staging = Staging(self._run.staging, client, own=True)
@@ -43,7 +47,7 @@ class LocalEngines:
         if state is None or state.facts is None or state.signature != spec.signature:
             return None
         if self._joined is None or self._joined.instance != state.instance:
-            self._joined = self._handle(spec, state, state.facts)
+            self._joined = self._handle(spec.model, state, state.facts)
         return self._joined
 
     def ensure(
@@ -58,6 +62,8 @@ class LocalEngines:
             if engine := self._await(spec, state, cancel):
                 return engine
         with drain(state.slots if state else 0):
+            if state and state.facts and (model := known_model(self._home, Path(state.model))):
+                self._rescue(self._handle(model, state, state.facts))
             stop_engine(self._home)
         return self._start(spec, report, cancel, avoid_gpu)
 
@@ -77,6 +83,7 @@ class LocalEngines:
         raise EngineError(problem, f"{next_step} Its log is {self._home.engine_log}.".strip())
 
     def _spawn(self, spec: EngineSpec, launch: Launch) -> EngineState | None:
+        settings = spec.target.settings
         state = EngineState(
             instance=secrets.token_hex(8),
             signature=spec.signature,
@@ -85,7 +92,8 @@ class LocalEngines:
             model=str(spec.model.path),
             port=_free_port(),
             key=secrets.token_urlsafe(32),
-            slots=spec.target.settings.slots,
+            slots=settings.slots,
+            draft_tokens=0 if settings.speculation == "off" else settings.draft_tokens,
             batch_size=batch_size(spec, launch),
         )
         slots = private_folder(self._run.staging)
@@ -93,7 +101,7 @@ class LocalEngines:
             "state": asdict(state),
             "command": command(self._home, spec, launch, state.port, slots),
             "environment": launch.environment,
-            "idle_seconds": spec.target.settings.idle_seconds,
+            "idle_seconds": settings.idle_seconds,
         }
         supervisor = self._detach(json.dumps(job).encode())
         while supervisor.poll() is None:
@@ -151,17 +159,17 @@ class LocalEngines:
         template, build = str(props.get("chat_template")), str(props.get("build_info"))
         return Facts(*device_in(log), context, template, build, fingerprint)
 
-    def _handle(self, spec: EngineSpec, state: EngineState, facts: Facts) -> Engine:
-        settings, header = spec.target.settings, spec.model.header
+    def _handle(self, model: Model, state: EngineState, facts: Facts) -> Engine:
+        header, kv_type = model.header, facts.fingerprint["kv_type"].partition("/")[0]
         about = (state.kind, facts.context_size, facts.device, facts.gpu_layers, header.family)
         build = f"{state.kind} {state.version or facts.build}"
         return Engine(
             api=Api(Transport(state.url, state.key)),
-            about=EngineReady(spec.model.name, *about),
+            about=EngineReady(model.name, *about),
             signature=state.signature,
             instance=state.instance,
             is_own=True,
-            model_path=str(spec.model.path),
+            model_path=str(model.path),
             header=header,
             template=facts.template,
             build=build,
@@ -170,8 +178,8 @@ class LocalEngines:
             pool=self._run.pool,
             slot_dir=self._run.staging,
             slots=state.slots,
-            draft_tokens=0 if settings.speculation == "off" else settings.draft_tokens,
-            token_bytes=state_bytes_per_token(header, settings.kv_type),
+            draft_tokens=state.draft_tokens,
+            token_bytes=state_bytes_per_token(header, kv_type),
         )
 
 

@@ -150,8 +150,9 @@ class Servers:
 
     def _model(self, path: str, report: Report) -> Model | None:
         with suppress(ModelError, OSError):
-            if Path(path).is_file():
-                return identify(self._home, Path(path).absolute(), report)
+            # A relative path is relative to the server's folder, which is not known.
+            if Path(path).is_absolute() and Path(path).is_file():
+                return identify(self._home, Path(path), report)
         return None
 
 

@@ -69,6 +69,7 @@ class EngineState:
     key: str
     slots: int
     batch_size: int
+    draft_tokens: int
     supervisor_pid: int = 0
     pid: int = 0
     facts: Facts | None = None
@@ -103,6 +104,7 @@ def stop_engine(home: Home) -> bool:
     while (state := read_state(run)) is None and is_held(run.lock) and time.monotonic() < deadline:
         time.sleep(POLL_SECONDS)
     if state is None:
+        sweep(run.staging, run.clients)
         return False
     was_running = is_held(run.lock)
     _end(state.supervisor_pid, str(run.path), deadline)

@@ -21,7 +21,7 @@ class Api:
 
     def models(self, cancel: Cancel | None = None) -> list[dict[str, Any]]:
         answer = self.transport.call("/v1/models", cancel=cancel)
-        listed = _field(answer, "data", list | None) or []
+        listed = self._field(answer, "data", list | None) or []
         return [entry for entry in listed if isinstance(entry, dict) and "id" in entry]
 
     def chat(self, body: dict[str, Any], cancel: Cancel) -> Generator[Chunk, None, None]:
@@ -34,14 +34,14 @@ class Api:
 
     def render(self, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
         answer = self._post("/apply-template", messages=messages, chat_template_kwargs=arguments)
-        return str(_field(answer, "prompt", str))
+        return str(self._field(answer, "prompt", str))
 
     def tokenize(self, text: str) -> Tokens:
         answer = self._post("/tokenize", content=text, add_special=True, parse_special=True)
         try:
-            return as_tokens(_field(answer, "tokens", list))
+            return as_tokens(self._field(answer, "tokens", list))
         except (TypeError, OverflowError):
-            raise Nonsense(answer) from None
+            raise self.transport.nonsense(answer) from None
 
     def prefill(
         self, slot: int, tokens: Tokens, reuse: bool, cancel: Cancel
@@ -63,17 +63,17 @@ class Api:
             best = answer["completion_probabilities"][0]["top_logprobs"]
             return [round(entry["logprob"], 3) for entry in best]
         except (KeyError, IndexError, TypeError):
-            raise Nonsense(answer) from None
+            raise self.transport.nonsense(answer) from None
 
     def save(self, slot: int, name: str) -> tuple[int, int]:
         """Write the slot to a file. Returns its tokens and bytes."""
         answer = self._post(f"/slots/{slot}?action=save", filename=name)
-        return _field(answer, "n_saved", int), _field(answer, "n_written", int)
+        return self._field(answer, "n_saved", int), self._field(answer, "n_written", int)
 
     def restore(self, slot: int, name: str) -> int:
         """Read the slot from a file. Returns its tokens."""
         answer = self._post(f"/slots/{slot}?action=restore", filename=name)
-        return int(_field(answer, "n_restored", int))
+        return int(self._field(answer, "n_restored", int))
 
     def erase(self, slot: int) -> None:
         self._post(f"/slots/{slot}?action=erase")
@@ -100,18 +100,19 @@ class Api:
     ) -> Generator[Chunk, None, None]:
         ended = False
         with closing(self.transport.stream(path, body | self._named, cancel)) as events:
-            for event in events:
-                chunk = parse_chunk(event)
-                ended = ended or chunk.done or chunk.finish_reason is not None
-                yield chunk
+            try:
+                for chunk in map(parse_chunk, events):
+                    ended = ended or chunk.done or chunk.finish_reason is not None
+                    yield chunk
+            except Nonsense as error:
+                raise self.transport.nonsense(error.sample) from None
         if not ended:
             raise ConnectionLost(
                 "The server's answer stopped before its end.",
                 "Read its log. Some servers do this when the chat is longer than their context.",
             )
 
-
-def _field(answer: object, name: str, kind: Any) -> Any:
-    if not isinstance(answer, dict) or not isinstance(answer.get(name), kind):
-        raise Nonsense(answer)
-    return answer.get(name)
+    def _field(self, answer: object, name: str, kind: Any) -> Any:
+        if not isinstance(answer, dict) or not isinstance(answer.get(name), kind):
+            raise self.transport.nonsense(answer)
+        return answer.get(name)

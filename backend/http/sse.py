@@ -37,7 +37,7 @@ def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
     for block in blocks:
         *lines, rest = _LINE_END.split(rest + block)
         if len(rest) > MAX_EVENT_BYTES:
-            raise Nonsense(rest[:80].decode(errors="replace"))
+            raise Nonsense(rest[:4096].decode(errors="replace"))
         yield from (line.decode(errors="replace") for line in lines)
     if rest:
         yield rest.decode(errors="replace").rstrip("\r")

@@ -60,7 +60,7 @@ class Transport:
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
-            raise Nonsense(self._hide_key(content[:200].decode(errors="replace"))) from None
+            raise self.nonsense(content.decode(errors="replace")) from None
 
     def stream(
         self, path: str, body: object, cancel: Cancel
@@ -76,6 +76,9 @@ class Transport:
                     raise self._refusal(500, json.dumps(event).encode())
                 yield event
         cancel.check_stopped()
+
+    def nonsense(self, sample: object) -> Nonsense:
+        return Nonsense(self._hide_key(str(sample)))
 
     @contextmanager
     def _open(self, path: str, body: object, cancel: Cancel) -> Iterator[httpx.Response]:

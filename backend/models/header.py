@@ -23,11 +23,20 @@ _DENSE = frozenset({
 })  # fmt: skip
 # These have a window even when the file does not name one.
 _SLIDING = frozenset({"gemma2", "llama4"})
+# One layer in this many sees every token, where the file does not say.
+_FULL_LAYER_EVERY = {
+    "gemma2": 2,
+    "gemma3": 6,
+    "gemma3n": 5,
+    "gpt-oss": 2,
+    "cohere2": 4,
+    "llama4": 4,
+}
 _RECURRENT = frozenset({"arwkv7", "mamba", "mamba2", "rwkv6", "rwkv6qwen2", "rwkv7"})
 _RECURRENT_KEYS = ("ssm.", "wkv.", "shortconv.", "kda.")
 _CONTROL = 3
-# The engine also obeys turn markers that a converter failed to mark as control tokens.
-_MARKER = re.compile(r"<(\||｜).+>|<.+\|>|<(start|end)_of_turn>")
+# The engine also obeys markers that a converter did not mark as control tokens.
+_MARKER = re.compile(r"<(\||｜).+>|<.+\|>|<(start|end)_of_turn>|</?(think|tool_\w+)>")
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ def _describe(architecture: str, metadata: Mapping[str, Any], fallback_name: str
     prefix = f"{architecture}."
     shape = {key.removeprefix(prefix): v for key, v in metadata.items() if key.startswith(prefix)}
     family = family_of(architecture, shape)
-    rows = [] if family == "recurrent" else _attention_rows(shape)
+    rows = [] if family == "recurrent" else _attention_rows(architecture, shape)
     template = metadata.get("tokenizer.chat_template")
     return ModelHeader(
         name=str(metadata.get("general.name") or fallback_name),
@@ -109,8 +118,8 @@ def family_of(architecture: str, shape: Mapping[str, Any]) -> Family:
     return "dense" if architecture in _DENSE else "unknown"
 
 
-def _attention_rows(shape: Mapping[str, Any]) -> list[tuple[int, int]]:
-    """How many K and V numbers each attention layer keeps for a token."""
+def _attention_rows(architecture: str, shape: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """How many K and V numbers are kept for a token, by each layer that keeps all tokens."""
     layers = min(int(shape.get("block_count", 0)), 4096)
     heads = _by_layer(shape.get("attention.head_count", 0), layers)
     kv_heads = _by_layer(shape.get("attention.head_count_kv", heads), layers)
@@ -119,7 +128,11 @@ def _attention_rows(shape: Mapping[str, Any]) -> list[tuple[int, int]]:
     value = int(shape.get("attention.value_length", head_size))
     if "attention.key_length_mla" in shape:
         value = 0  # Latent attention reads V out of K.
-    every = max(int(shape.get("full_attention_interval", 1)), 1)
+    pattern = shape.get("attention.sliding_window_pattern", _FULL_LAYER_EVERY.get(architecture, 1))
+    if not isinstance(pattern, int):
+        kv_heads = [0 if slides else n for n, slides in zip(kv_heads, pattern, strict=False)]
+        pattern = 1
+    every = max(int(shape.get("full_attention_interval", pattern)), 1)
     return [(count * key, count * value) for count in kv_heads[every - 1 :: every] if count]
 
 

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,11 +15,12 @@ from kvchat.backend.engine.server import Servers, server_pool
 from kvchat.backend.engine.spec import EngineSpec, resolve
 from kvchat.backend.engine.state import RunFolder
 from kvchat.backend.engine.target import LocalTarget, ServerTarget, Target
-from kvchat.backend.errors import ConnectionLost
+from kvchat.backend.errors import ConnectionLost, EngineError
 from kvchat.backend.events import Event, Notice, Report, Status
 from kvchat.backend.home import Home
 from kvchat.backend.turns.pool import Lease, admit, drained
 from kvchat.backend.turns.queue import POLL_SECONDS, Ticket
+from kvchat.backend.turns.shelf import Cache, save_unsaved
 
 # A shorter wait is not worth a word.
 _NOTICEABLE_SECONDS = 0.3
@@ -37,9 +38,10 @@ class Visit:
     engine: Engine
     ticket: Ticket
     pause: Callable[[], None]
+    vacate: Callable[[Lease], object]
 
-    def lease(self, owner: str, need: int, vacate: Callable[[Lease], object]) -> Lease:
-        while (lease := admit(self.engine, owner, need, vacate)) is None:
+    def lease(self, owner: str, need: int) -> Lease:
+        while (lease := admit(self.engine, owner, need, self.vacate)) is None:
             self.pause()
             if self.ticket.should_give_way():
                 raise Rejoin
@@ -48,11 +50,12 @@ class Visit:
 
 
 class Connector:
-    def __init__(self, home: Home, client: str) -> None:
+    def __init__(self, home: Home, cache: Cache) -> None:
+        self._cache = cache
         self._home = home
         self._run = RunFolder(home.run)
-        self._local = LocalEngines(home, client)
-        self._servers = Servers(home, client)
+        self._local = LocalEngines(home, cache.client, self._rescue)
+        self._servers = Servers(home, cache.client)
         self._resolving = threading.Lock()
         self._told: set[str] = set()
         self._swept: set[ServerTarget] = set()
@@ -82,7 +85,7 @@ class Connector:
             else:
                 assert spec is not None
                 engine = self._local.ensure(spec, drain, report, cancel, avoid_gpu)
-            yield Visit(engine, ticket, pause)
+            yield Visit(engine, ticket, pause, partial(save_unsaved, self._cache))
 
     def was_reached(self, target: Target) -> bool:
         return isinstance(target, LocalTarget) or self._servers.knows(target)
@@ -98,6 +101,12 @@ class Connector:
                 continue
             return True
         return False
+
+    def _rescue(self, engine: Engine) -> None:
+        """Save what is unsaved in an engine that is about to be replaced. Its slots are drained."""
+        with suppress(EngineError):
+            for slot in range(engine.slots):
+                save_unsaved(self._cache, Lease(engine, slot, unlock=lambda: None))
 
     def _resolve(self, target: LocalTarget, report: Report, cancel: Cancel) -> EngineSpec:
         # One download at a time: a send waits for the one that opening the chat began.

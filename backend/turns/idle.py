@@ -17,12 +17,14 @@ from kvchat.backend.turns.queue import user_waits
 from kvchat.backend.turns.reader import Reader, SlotLost
 from kvchat.backend.turns.reply import FRAMING_TOKENS
 from kvchat.backend.turns.shelf import Shelf
+from kvchat.backend.turns.stream import Overrun
 from kvchat.backend.turns.thread import Thread
 
 _STEP_SECONDS = 1.0
 # A save that holds the slot longer than this waits until the user is idle.
 _SLOW_SAVE_SECONDS = 0.5
 _UNFINISHED_LINE = 500
+_NEVER_SAVED = "the engine stopped before the state was saved"
 
 
 class GiveWay(Exception):
@@ -71,6 +73,9 @@ class Idle:
         self._draft = self._draft_tokens()
         self.saving: Future[str | None] | None = None
         self.put_off = False
+        # The last position reached before a send pre-empted this, if any reading came after it.
+        self._in_time: int | None = None
+        self._ran_on = False
         tally.tokens = len(self._final)
 
     @property
@@ -87,6 +92,11 @@ class Idle:
     def is_saved(self) -> bool:
         owner, final = self._thread.owner, self._final
         return len(final) <= NEGLIGIBLE or self.shelf.covers(owner, final)
+
+    @property
+    def overrun(self) -> Overrun | None:
+        since = self._cancel.preempted_at
+        return Overrun(since, self._in_time if self._ran_on else None) if since else None
 
     @property
     def has_work(self) -> bool:
@@ -130,11 +140,9 @@ class Idle:
             if self._draft and not self.put_off:
                 self._show_progress(reader, "reading ahead", len(self._draft))
                 reader.begin(self._draft, len(self._final))
-                reader.advance(self._draft, replace(self._place, tag=f"{self._place.tag}/draft"))
+                # A draft may never be sent, so its text has no place in the cache.
+                reader.advance(self._draft, None)
         finally:
-            if lease.held and self._draft and lease.held.unsaved and lease.held.unsaved.partial:
-                # A draft may never be sent, so its text does not go to the cache.
-                lease.held = replace(lease.held, unsaved=None)
             self.shelf.note_pace()
 
     def _is_one_exchange_away(self, reader: Reader) -> bool:
@@ -184,6 +192,10 @@ class Idle:
         self, reader: Reader, activity: Literal["warming", "reading ahead"], total: int
     ) -> None:
         def show() -> None:
+            if self._in_time is None or self._cancel.preempted_at is None:
+                self._in_time = reader.position
+            else:
+                self._ran_on = True
             left = self.shelf.pace.read_seconds(max(total - reader.position, 0))
             self._report(Background(activity, min(reader.position, total), total, left))
 
@@ -221,7 +233,8 @@ class Idle:
             prompt = self._prompts.tokens(asked)
             if len(prompt) - before > LONG_MESSAGE:
                 seconds = shelf.pace.read_seconds(len(prompt) - before) or 0
-                *earlier, last = retry_points(prompt, self._final)
+                slides = shelf.engine.about.family not in ("hybrid", "recurrent")
+                *earlier, last = retry_points(prompt, self._final, slides)
                 if earlier and earlier[0] > before + NEGLIGIBLE:
                     yield prompt[: earlier[0]], thread.place(count - 1, "/read"), seconds
                 yield prompt[:last], thread.place(count - 1, "/retry"), seconds
@@ -243,8 +256,6 @@ class Idle:
 
     def _read_to(self, reader: Reader, tokens: Tokens, place: Place, ends_in_reply: bool) -> None:
         reader.begin(tokens, len(tokens), ends_in_reply)
-        # A state that is restored only to save the last reply was never out of memory.
-        reader.from_disk &= self._errand.depth != "finish"
         start = reader.position
         try:
             reader.advance(tokens, place)
@@ -266,6 +277,7 @@ class Idle:
         lease = reader.lease
         if slow and self._errand.patient and not (shelf.exact or self._draft) and lease.held:
             lease.held, self.put_off = replace(lease.held, unsaved=place), True
+            shelf.marks.explain(shelf.space, final, _NEVER_SAVED)
         else:
             self._report(SaveState("saving", len(final)))
             self.saving = reader.save(place)

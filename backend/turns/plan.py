@@ -22,10 +22,10 @@ class Held:
     tokens: Tokens
     owner: str
     scope: str | None = None
-    # Whether it came from disk, with no reply made since.
+    # Whether it came from a checkpoint, with nothing read since.
     restored: bool = False
-    # Whether anything at all was read since the restore.
-    untouched: bool = False
+    # The same, or else the engine has just saved it and read that file back.
+    reloaded: bool = False
     # Tokens of a reply may follow. This is where the request that made them began.
     reply_from: int | None = None
     reply_length: int = 0
@@ -73,22 +73,24 @@ def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
         return slot
     gain = checkpoint.shared - slot.position
     if slot.action == "cold":
-        worthwhile = gain > 0
+        worthwhile = checkpoint.shared == checkpoint.length or gain > NEGLIGIBLE
     else:
         worthwhile = gain > (NEGLIGIBLE if slot.position < boundary else LONG_MESSAGE // 2)
     return Plan("restore", checkpoint.shared) if worthwhile else slot
 
 
-def retry_points(prompt: Tokens, next_boundary: Tokens) -> list[int]:
+def retry_points(prompt: Tokens, next_boundary: Tokens, slides: bool) -> list[int]:
     """How much of an answered prompt to save, for retries and for the boundary to build on."""
     common = min(common_length(prompt, next_boundary), len(prompt) - 1)
     if common == len(prompt) - ENGINE_REWIND:
         common -= 1
-    return [common] if len(prompt) - common <= NEGLIGIBLE else [common, len(prompt) - 1]
+    # After restoring a sliding window, newer engines go back a little further by themselves.
+    near = NEGLIGIBLE - ENGINE_REWIND - 1 if slides else NEGLIGIBLE
+    return [common] if len(prompt) - common <= near else [common, len(prompt) - 1]
 
 
 def step_size(tokens_per_second: float | None, seconds: float) -> int:
     """Tokens for one request. Between requests the slot is known, so work can stop there."""
     if tokens_per_second is None:
-        return 128
+        return 64
     return min(max(int(tokens_per_second * seconds) // 64 * 64, 64), 8192)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import BaseFileLock
-
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.errors import EngineError
 from kvchat.backend.locks import try_lock
@@ -16,13 +14,15 @@ from kvchat.backend.turns.records import Record, read_record, write_record
 class Lease:
     """The sole use of a slot. Its record is empty from now until `release`, in case of a kill."""
 
-    def __init__(self, engine: Engine, slot: int, lock: BaseFileLock, record: Record) -> None:
+    def __init__(self, engine: Engine, slot: int, unlock: Callable[[], None]) -> None:
+        record = read_record(engine, slot)
         self.engine = engine
         self.slot = slot
         self.held = record.held
         self.cells = record.cells
         self.record = record
-        self._lock = lock
+        # Lets go of a slot that was only looked at.
+        self.unlock = unlock
 
     def reserve(self, cells: int) -> None:
         self.cells = cells
@@ -37,11 +37,7 @@ class Lease:
         except EngineError:
             pass
         finally:
-            self._lock.release()
-
-    def unlock(self) -> None:
-        """Let go of a slot that was only looked at."""
-        self._lock.release()
+            self.unlock()
 
     def _final(self, task: int | None) -> Record:
         exact = self.held is not None and self.held.reply_from is None
@@ -97,9 +93,11 @@ def drained(pool: Path, slots: int, pause: Callable[[], None]) -> Iterator[None]
             while (lock := try_lock(pool / f"slot-{slot}.lock")) is None:
                 pause()
             locks.callback(lock.release)
-        for slot in range(slots):
-            (pool / "records" / str(slot)).unlink(missing_ok=True)
-        yield
+        try:
+            yield
+        finally:
+            for slot in range(slots):
+                (pool / "records" / str(slot)).unlink(missing_ok=True)
 
 
 def _preference(lease: Lease, owner: str) -> tuple[bool, bool, float]:
@@ -119,4 +117,4 @@ def _doubt(lease: Lease) -> None:
 def _try_slot(engine: Engine, slot: int) -> Lease | None:
     assert engine.pool is not None
     lock = try_lock(engine.pool / f"slot-{slot}.lock")
-    return Lease(engine, slot, lock, read_record(engine, slot)) if lock else None
+    return Lease(engine, slot, lock.release) if lock else None

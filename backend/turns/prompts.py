@@ -26,6 +26,9 @@ class Prompts:
 
     def arguments(self, thread: Thread) -> dict[str, Any]:
         arguments: dict[str, Any] = date_arguments(self._engine.template, thread.day)
+        if self._engine.is_own:
+            # llama-server's default, which the built-in engine lacks. It also spares a re-read.
+            arguments["preserve_reasoning"] = True
         if thread.thinking is not None:
             arguments["enable_thinking"] = thread.thinking
         return arguments

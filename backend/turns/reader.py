@@ -12,12 +12,14 @@ from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.tokens import Tokens
 from kvchat.backend.turns.plan import COLD, NEGLIGIBLE, Held, Plan, choose, from_slot, step_size
 from kvchat.backend.turns.pool import Lease
-from kvchat.backend.turns.shelf import Shelf
+from kvchat.backend.turns.shelf import Shelf, save_unsaved
 
 _RESTORE_ATTEMPTS = 3
 _STOP_GRACE_SECONDS = 4
 _TIMED_TOKENS = 24
 _PARTIAL_TOKENS = 256
+# A kill in the middle of a long message loses at most about this much reading.
+_PARTIAL_SECONDS = 20
 _HURRIED = "the next message was sent before the checkpoint was saved"
 
 
@@ -64,13 +66,12 @@ class Reader:
     ) -> tuple[Plan, Checkpoint | None]:
         """The best way to begin on `target`, without touching the slot."""
         held, space = self.lease.held, self.shelf.space
-        if self.shelf.exact and not (held and held.untouched):
+        if self.shelf.exact and not (held and held.reloaded):
             held = None
         slot = from_slot(held, space.key, target, space.can_cut_back, ends_in_reply)
         if slot.position >= boundary and len(target) - slot.position <= NEGLIGIBLE * 4:
             return slot, None
-        if slot == COLD or (held and held.owner != self._owner):
-            self.shelf.cache.packer.finish()
+        self.shelf.cache.packer.wait_for(space, self._owner, target, slot.position, self._cancel)
         longest = self.lease.cells if self.lease.engine.slots > 1 else None
         checkpoint = self.shelf.best(self._owner, target, longest)
         if self.shelf.exact and checkpoint and checkpoint.shared > slot.position:
@@ -97,7 +98,7 @@ class Reader:
         if plan.action == "rewind":
             self._read(target[: plan.position])
 
-    def advance(self, target: Tokens, place: Place) -> None:
+    def advance(self, target: Tokens, place: Place | None) -> None:
         """Read until the slot holds exactly `target`. Stopping keeps what was read."""
         while not self.holds(target):
             self.between_steps()
@@ -105,10 +106,17 @@ class Reader:
             # A stub at the end would cost a request of its own.
             whole = self.shelf.exact or end + self.step // 2 >= len(target)
             self._read(target if whole else target[:end])
-            worth_keeping = self.unprotected >= min(_PARTIAL_TOKENS, 2 * self.step)
-            if self.lease.held and worth_keeping and not self.shelf.exact:
-                partial = replace(place, tag=f"{place.tag}/partial", latest=False, partial=True)
-                self.lease.held = replace(self.lease.held, unsaved=partial)
+            if place and not self.shelf.exact:
+                self._keep_progress(place, is_end=whole)
+
+    def _keep_progress(self, place: Place, is_end: bool) -> None:
+        partial = replace(place, tag=f"{place.tag}/partial", latest=False, partial=True)
+        at_stake = self.shelf.pace.read_seconds(self.unprotected) or 0
+        is_cheap = self.shelf.saves_within(self.position, at_stake / 20)
+        if at_stake >= _PARTIAL_SECONDS and is_cheap and not is_end:
+            self.save(partial)
+        elif self.lease.held and self.unprotected >= min(_PARTIAL_TOKENS, 2 * self.step):
+            self.lease.held = replace(self.lease.held, unsaved=partial)
 
     @property
     def reply_ahead(self) -> int:
@@ -153,9 +161,8 @@ class Reader:
             self.on_progress()
 
     def holding(self, tokens: Tokens, reply_from: int | None = None, length: int = 0) -> Held:
-        restored = self.from_disk and reply_from is None
         key, scope = self.shelf.space.key, self.shelf.scope
-        return Held(key, tokens, self._owner, scope, restored, False, reply_from, length)
+        return Held(key, tokens, self._owner, scope, reply_from=reply_from, reply_length=length)
 
     @contextmanager
     def request(self, tokens: Tokens) -> Iterator[bool]:
@@ -184,7 +191,8 @@ class Reader:
         """Let a stopped step end if it soon will: cutting it off loses all but a dense state."""
         late = Cancel()
         can_cut = self.shelf.space.can_cut_back or self.shelf.exact
-        timer = threading.Timer(0 if can_cut else _STOP_GRACE_SECONDS, late.stop)
+        expected = self.shelf.pace.read_seconds(self.step) or _STOP_GRACE_SECONDS
+        timer = threading.Timer(0 if can_cut else max(_STOP_GRACE_SECONDS, 2 * expected), late.stop)
         timer.daemon = True
         try:
             with self._cancel.on_stop(timer.start):
@@ -209,7 +217,7 @@ class Reader:
             return
         goes_on = plan.action == "keep" and plan.position == len(held.tokens)
         if not goes_on or (not held.unsaved.partial and self.shelf.saves_within(plan.position, 0)):
-            self.shelf.flush(self.lease)
+            save_unsaved(self.shelf.cache, self.lease)
         elif not held.unsaved.partial:
             self.shelf.marks.explain(self.shelf.space, held.tokens, _HURRIED)
 

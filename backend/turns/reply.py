@@ -126,7 +126,13 @@ class Reply:
             return
         old = 0 if self._request.is_first else self._old
         source: CacheSource = "disk" if reader.from_disk else "memory"
-        counts = split_counts(len(self._prompt), reader.reused, old, source)
+        reused, overrun = reader.reused, self._request.overrun
+        if overrun and overrun.position is not None and overrun.position < reused:
+            reused, self._reason = (
+                overrun.position,
+                "the chat was still being read in the background",
+            )
+        counts = split_counts(len(self._prompt), reused, old, source)
         if (counts.reprocessed_tokens or 0) > NEGLIGIBLE:
             reason = reader.problem or self._reason or "the engine no longer held the chat"
             counts = replace(counts, miss_reason=reason)

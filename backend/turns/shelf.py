@@ -41,6 +41,16 @@ def space_of(engine: Engine, scope: str | None, exact: bool) -> Space:
     return Space(engine.fingerprint, scope or SHARED, engine.can_cut_back)
 
 
+def save_unsaved(cache: Cache, lease: Lease) -> "Future[str | None] | None":
+    """Save what the slot's last user left unsaved, whoever's chat that was."""
+    if (held := lease.held) is None or held.unsaved is None:
+        return None
+    shelf = Shelf(cache, lease.engine, held.scope, exact=False)
+    saving = shelf.save(lease, held.unsaved)
+    shelf.note_pace()
+    return saving
+
+
 class Shelf:
     """The checkpoints that one engine may use for one scope."""
 
@@ -101,16 +111,6 @@ class Shelf:
         size = chunk_size(2 * header.kv_row_values if header else None)
         return self.cache.packer.submit(self.space, place, held.tokens, file, size)
 
-    def flush(self, lease: Lease) -> "Future[str | None] | None":
-        """Save what the slot's last user left unsaved, which may be another chat's."""
-        held = lease.held
-        if held is None or held.unsaved is None:
-            return None
-        shelf = self
-        if held.key != self.space.key:
-            shelf = Shelf(self.cache, self.engine, held.scope, exact=False)
-        return shelf.save(lease, held.unsaved)
-
     def restore(self, lease: Lease, checkpoint: Checkpoint, owner: str) -> None:
         """Raises CacheError, saying why, if the state cannot be used."""
         if self._staging is None:
@@ -124,8 +124,12 @@ class Shelf:
         else:
             with self._staging.file(checkpoint.size) as file:
                 tokens = self.cache.store.fetch(checkpoint, file)
-                self._load(lease, file.name, tokens)
-        lease.held = Held(self.space.key, tokens, owner, self.scope, restored=True, untouched=True)
+                try:
+                    self._load(lease, file.name, tokens)
+                except CacheError:
+                    self.cache.store.refused.add(checkpoint.id)
+                    raise
+        lease.held = Held(self.space.key, tokens, owner, self.scope, restored=True, reloaded=True)
 
     def _load(self, lease: Lease, name: str, tokens: Tokens) -> None:
         lease.held = None
@@ -146,7 +150,7 @@ class Shelf:
         if self.exact and (held := lease.held):
             with suppress(CacheError):
                 self._load(lease, name, held.tokens)
-                lease.held = replace(held, untouched=True)
+                lease.held = replace(held, reloaded=True)
 
     def _write(self, lease: Lease, staging: Staging, tokens: Tokens) -> Path:
         # RAM may have had less room than the estimate said.

@@ -18,6 +18,14 @@ _ECHO_LENGTH = 12
 
 
 @dataclass(frozen=True)
+class Overrun:
+    """Background work ran on after the user had sent. That wait belongs to the reply's counts."""
+
+    since: float
+    position: int | None
+
+
+@dataclass(frozen=True)
 class Request:
     thread: Thread
     sampling: Sampling
@@ -26,6 +34,7 @@ class Request:
     cancel: Cancel
     # When the engine was ready.
     started: float = field(default_factory=time.monotonic)
+    overrun: Overrun | None = None
 
     @property
     def continues(self) -> bool:

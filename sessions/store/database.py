@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy import Connection, NullPool, QueuePool, create_engine
 
 from kvchat.sessions.errors import StoreError
 from kvchat.sessions.store.backups import Backups
-from kvchat.sessions.store.failures import DamagedDatabase, explained
+from kvchat.sessions.store.failures import DamagedDatabase, Unwritable, explained
 from kvchat.sessions.store.files import connect, create_private, maintenance
 from kvchat.sessions.store.migrations import APPLICATION_ID, MIGRATIONS, Migration
 
@@ -25,6 +25,8 @@ class Database:
         self.written = False
         self.damaged = False
         self._migrations = migrations
+        # Why the file can only be read, if that is so.
+        self._unwritable: StoreError | None = None
         self._engine = create_engine(
             "sqlite://", creator=self._connect, poolclass=QueuePool, max_overflow=-1
         )
@@ -58,6 +60,8 @@ class Database:
     @contextmanager
     def write(self, flush: bool = False) -> Iterator[Connection]:
         """All or nothing. A commit survives a kill; with `flush`, a power cut as well."""
+        if self._unwritable:
+            raise self._unwritable
         with self.connection() as connection:
             connection.exec_driver_sql(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
             # A transaction that began as a reader could not wait for another writer.
@@ -67,7 +71,7 @@ class Database:
             self.written = True
 
     def _connect(self) -> sqlite3.Connection:
-        connection = connect(self.path, BUSY_SECONDS)
+        connection = connect(self.path, BUSY_SECONDS, frozen=self._unwritable is not None)
         connection.execute("PRAGMA foreign_keys = ON")
         connection.execute("PRAGMA secure_delete = ON")
         # In KiB, and taken only as needed. An import's transaction then fits without spilling.
@@ -80,9 +84,25 @@ class Database:
             raise DamagedDatabase(
                 self.path, "it is empty or missing; to start afresh, delete `backups` too"
             )
-        if self._version() < len(self._migrations):
+        try:
+            version = self._version()
+        except Unwritable as error:
+            version = self._open_to_read(error)
+        if version < len(self._migrations):
             with maintenance(self.path):
                 self._migrate()
+
+    def _open_to_read(self, error: StoreError) -> int:
+        """Even reading needs a side file. A full or read-only disk must still give chats up."""
+        log = self.path.with_name(f"{self.path.name}-wal")
+        if log.exists() and log.stat().st_size:
+            raise error
+        self._unwritable = error
+        self._engine.dispose()
+        self._engine = create_engine("sqlite://", creator=self._connect, poolclass=NullPool)
+        if (version := self._version()) < len(self._migrations):
+            raise error
+        return version
 
     def _version(self) -> int:
         with self.read() as connection:

@@ -34,6 +34,10 @@ class DamagedDatabase(StoreError):
         )
 
 
+class Unwritable(StoreError):
+    """The disk is full, read-only or failing."""
+
+
 @contextmanager
 def explained(path: Path) -> Iterator[None]:
     try:
@@ -53,7 +57,7 @@ def _explain(error: BaseException, path: Path) -> StoreError:
     ):
         return DamagedDatabase(path, error)
     if code == sqlite3.SQLITE_FULL or number == errno.ENOSPC:
-        return StoreError(
+        return Unwritable(
             f"The disk that holds {path} is full.",
             "Free some space and try again. `kvchat cache clear` loses no chats.",
         )
@@ -64,8 +68,8 @@ def _explain(error: BaseException, path: Path) -> StoreError:
     if code in (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM) or (
         number in (errno.EACCES, errno.EPERM, errno.EROFS)
     ):
-        return StoreError(f"Cannot write to the chat database {path}.", _WRITABLE)
-    return StoreError(
+        return Unwritable(f"Cannot write to the chat database {path}.", _WRITABLE)
+    return (Unwritable if code == sqlite3.SQLITE_IOERR else StoreError)(
         f"Cannot use the chat database {path}: {error}.",
         "Check that the disk has free space and is working.",
     )

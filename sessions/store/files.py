@@ -24,10 +24,10 @@ def create_private(path: Path) -> None:
         os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
 
 
-def connect(path: Path, timeout: float = 0) -> sqlite3.Connection:
+def connect(path: Path, timeout: float = 0, frozen: bool = False) -> sqlite3.Connection:
     """A connection to a file that exists, which begins no transaction by itself."""
     return sqlite3.connect(
-        f"{path.absolute().as_uri()}?mode=rw",
+        f"{path.absolute().as_uri()}?mode={'ro&immutable=1' if frozen else 'rw'}",
         uri=True,
         timeout=timeout,
         isolation_level=None,

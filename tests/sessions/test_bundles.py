@@ -138,3 +138,35 @@ def test_the_first_released_bundle_format_opens_whole(home):
         assert chat.chat.settings == ChatSettings(system="", date="2026-12-25", max_tokens=12)
         assert not any("without its cache" in warning for warning in warnings)
         assert workspace.cache_stats().checkpoints == 1
+
+
+def test_no_damaged_byte_gives_anything_but_a_clear_result(home, tmp_path):
+    whole, damaged, outcomes = RELEASED.read_bytes(), tmp_path / "damaged.kvchat", set()
+    with Workspace(home) as workspace:
+        for offset in [*range(0, 700, 11), *range(len(whole) - 900, len(whole), 7)]:
+            damaged.write_bytes(whole[:offset] + bytes([whole[offset] ^ 255]) + whole[offset + 1 :])
+            try:
+                outcomes.add("without its cache" in str(workspace.import_files([damaged]).warnings))
+            except InputError:
+                outcomes.add("refused")
+    assert outcomes == {True, False, "refused"}
+
+
+def test_a_deleted_branch_does_not_travel(home, tmp_path):
+    with Session(home, tiny()) as session:
+        second = session.talk(3)[1]
+        session.chat.delete_branch(second.parent_id)
+        assert session.workspace.export_bundle(session.chat.chat.id, tmp_path / "chat.kvchat") == 1
+
+
+@pytest.mark.parametrize(("arguments", "fits"), [("--poll 0", True), ("--swa-full", False)])
+def test_only_arguments_that_can_change_a_state_must_match(
+    home, other, tmp_path, monkeypatch, arguments, fits
+):
+    monkeypatch.setenv("KVCHAT_ENGINE_EXTRA_ARGS", arguments)
+    bundle = bundled(home, tmp_path, exchanges(1))
+    monkeypatch.delenv("KVCHAT_ENGINE_EXTRA_ARGS")
+    with Workspace(other) as workspace:
+        _, warnings = received(workspace, bundle, model=MODEL)
+        assert ("extra_args" in str(warnings)) != fits
+        assert fits == (workspace.cache_stats().checkpoints > 0)

@@ -65,9 +65,6 @@ def ask(
         raise click.UsageError(f"{again or '--at'} needs --chat. `kvchat list` shows the chats.")
     if again and (words or attach or (retry and extend) or at == "root"):
         raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
-    text = "" if again else _with_piped(" ".join(words), bool(words or attach))
-    if not (again or text.strip() or attach):
-        raise click.UsageError("Give the message as TEXT, or pipe it in.")
     attachments = _attachments(attach)
     from kvchat.sessions.workspace import Workspace
 
@@ -75,6 +72,11 @@ def ask(
         conversation = workspace.open_chat(chat, settings) if chat else workspace.new_chat(settings)
         if not again:
             after = None if at == "root" else at or conversation.chat.active_message_id
+            # A wrong id must be found before the pipe is drained, or its text would be lost.
+            after = conversation.resolve(after)
+            text = _with_piped(" ".join(words), optional=bool(words or attach))
+            if not (text.strip() or attach):
+                raise click.UsageError("Give the message as TEXT, or pipe it in.")
             at = conversation.post(text, attachments, after).id
         try:
             _announce(conversation, attachments, printer)

@@ -3,8 +3,9 @@
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
@@ -77,14 +78,8 @@ def kvchat(context: click.Context, /, latest: bool, resume: str | None, settings
     launch(settings, latest=latest, resume=resume)
 
 
-def main() -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
-    sys.exit(_run())
-
-
-def _run() -> int:
+def run() -> int:
+    """Run the command line, and return its exit status."""
     try:
         status = kvchat.main(standalone_mode=False)
         sys.stdout.flush()
@@ -107,5 +102,7 @@ def _run() -> int:
 
 
 def _fail(problem: str, next_step: str) -> int:
-    click.echo(printable(f"kvchat: {problem}\n{next_step}".strip()), err=True)
+    # The terminal itself may be what has gone.
+    with suppress(OSError):
+        click.echo(printable(f"kvchat: {problem}\n{next_step}".strip()), err=True)
     return FAILURE

@@ -6,6 +6,8 @@ import shutil
 import pytest
 
 from kvchat.backend.engine.state import running_engine
+from kvchat.backend.errors import RequestRefused
+from kvchat.backend.http.api import Api
 from kvchat.backend.turns.prompts import Prompts
 from tests.support.chats import Session, assert_instant, on_server, tiny, words
 from tests.support.engines import GENERATIONS, KEY, UserServer, llama_server
@@ -189,3 +191,20 @@ def test_a_server_restarted_with_other_settings(home, tmp_path, monkeypatch, fla
         server.command += [flags[0], str(value)]
         server.restart()
         assert_read_again(session, "model")
+
+
+def test_a_refused_state_is_kept_passed_over_and_replaced(session, monkeypatch):
+    refusals, restore = [RequestRefused(400, "no room")], Api.restore
+
+    def refusing(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return restore(*arguments)
+
+    session.restart()
+    leaf, before = session.chat.leaf, session.workspace.cache_stats().checkpoints
+    monkeypatch.setattr(Api, "restore", refusing)
+    counts = session.say().run.counts
+    assert "refused" in counts.miss_reason and counts.reused_tokens > counts.reprocessed_tokens
+    assert session.workspace.cache_stats().checkpoints > before
+    assert_instant(session.say(after=leaf.id), "disk")

@@ -3,7 +3,8 @@
 import pytest
 
 from kvchat.backend.engine.state import running_engine
-from kvchat.backend.events import Background, SaveState
+from kvchat.backend.events import Background, Delta, Reading, SaveState
+from kvchat.backend.turns import reader
 from kvchat.sessions.model import Attachment
 from tests.support.chats import (
     FEW,
@@ -226,3 +227,43 @@ def test_a_fork_reuses_the_checkpoints_and_outlives_its_source(home):
         session.restart()
         assert session.workspace.cache_stats().checkpoints == 2
         assert_instant(session.say(), "disk")
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_listener_that_fails_does_not_cost_the_message_a_second_reading(home, family):
+    def closed_pipe(event):
+        if isinstance(event, Delta):
+            raise BrokenPipeError
+
+    with Session(home, tiny(family)) as session:
+        with pytest.raises(BrokenPipeError):
+            session.chat.send(words(1500), listener=closed_pipe)
+        session.restart(engine=False)
+        state = running_engine(home)
+        assert evaluated_tokens(state.url, state.key) < 1700
+        assert_instant(session.say())
+
+
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_progress_through_a_long_message_survives_a_crash(home, monkeypatch, family):
+    monkeypatch.setattr(reader, "_PARTIAL_SECONDS", 0)
+    monkeypatch.setattr(reader, "step_size", lambda *_: 256)
+
+    def crash(event):
+        if isinstance(event, Reading) and event.position > 1200:
+            raise KeyboardInterrupt
+
+    with Session(home, tiny(family)) as session:
+        with pytest.raises(KeyboardInterrupt):
+            session.chat.send(words(2000), listener=crash)
+        session.restart()
+        assert session.chat.retry().run.counts.reused_tokens == 1024
+        assert session.workspace.cache_stats().checkpoints <= 2
+
+
+def test_costs_are_right_again_after_the_cache_is_cleared_and_warmed(home):
+    with Session(home, tiny(thinking=True)) as session:
+        session.talk(2)
+        session.workspace.clear_cache()
+        session.chat.warm()
+        assert {cost.tokens for cost in session.chat.branch_costs().values()} == {0}

@@ -6,6 +6,7 @@ from threading import Event
 
 import pytest
 
+from kvchat.backend.checkpoints import packer
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.events import Background, Delta, SaveState, Status
 from kvchat.backend.turns import idle
@@ -121,10 +122,11 @@ def test_asking_for_another_model_waits_for_the_reply_in_progress(home):
 def test_sending_pre_empts_warming_and_keeps_its_progress(home):
     with Session(home, tiny()) as session, ThreadPoolExecutor() as pool:
         session.write(*exchanges(8, 150))
-        halfway, sending = Event(), Event()
+        halfway, sending, reached = Event(), Event(), []
 
         def listener(event):
             if isinstance(event, Background) and event.position > event.total // 2:
+                reached.append(event.position)
                 halfway.set()
                 sending.wait(60)
 
@@ -136,7 +138,7 @@ def test_sending_pre_empts_warming_and_keeps_its_progress(home):
         sending.set()
         counts = reply.result().run.counts
         warming.result()
-        assert 0 < counts.reprocessed_tokens < counts.reused_tokens
+        assert counts.reused_tokens == reached[0] > 1000 and counts.reprocessed_tokens > 1000
 
 
 def test_warming_gives_way_to_another_terminal(home):
@@ -172,7 +174,7 @@ def test_background_work_can_be_turned_off(home, monkeypatch):
         assert_instant(session.say(), "disk")
 
 
-@pytest.mark.parametrize("leaving", ["another chat", "quitting"])
+@pytest.mark.parametrize("leaving", ["another chat", "another model", "quitting"])
 def test_a_slow_save_is_put_off_but_not_lost(home, monkeypatch, leaving):
     monkeypatch.setattr(Shelf, "write_seconds", lambda self, tokens: 2 * idle._SLOW_SAVE_SECONDS)
     with Session(home, tiny()) as session:
@@ -186,7 +188,20 @@ def test_a_slow_save_is_put_off_but_not_lost(home, monkeypatch, leaving):
 
         session.chat.prepare(listener)
         assert states == ["unsaved"] and session.workspace.cache_stats().checkpoints == 0
-        if leaving == "another chat":
-            session.workspace.new_chat(tiny()).send(words(30, 1))
+        if leaving != "quitting":
+            family = "hybrid" if leaving == "another chat" else "dense"
+            session.workspace.new_chat(tiny(family)).send(words(30, 1))
         session.restart()
         assert_instant(session.chat.send("the dog"), "disk")
+
+
+def test_a_send_in_another_chat_does_not_wait_for_packing(home, monkeypatch):
+    packing, replied, cut = Event(), Event(), packer.cut
+    monkeypatch.setattr(packer, "cut", lambda *a: (packing.set(), replied.wait(60), cut(*a))[-1])
+    with Session(home, tiny()) as session, ThreadPoolExecutor() as pool:
+        session.chat.send(words(30))
+        saving = pool.submit(session.chat.save)
+        assert packing.wait(60)
+        session.workspace.new_chat(tiny()).send(words(30, 1))
+        assert not saving.done()
+        replied.set()

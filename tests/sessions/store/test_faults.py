@@ -124,7 +124,7 @@ def test_a_full_disk_is_named_and_loses_nothing(home, monkeypatch):
     add(home, "a", chat_id="one")
     connect = database.connect
 
-    def with_no_room(*arguments):
+    def with_no_room(*arguments, **options):
         connection = connect(*arguments)
         connection.execute("PRAGMA max_page_count = 1")
         return connection
@@ -141,7 +141,9 @@ def test_a_read_only_home_is_named(home, monkeypatch):
     # File modes do not hold back root, whom tests often run as.
     read_only = f"{home.database.as_uri()}?mode=ro"
     monkeypatch.setattr(
-        database, "connect", lambda *_: sqlite3.connect(read_only, uri=True, isolation_level=None)
+        database,
+        "connect",
+        lambda *_, **__: sqlite3.connect(read_only, uri=True, isolation_level=None),
     )
     with Store(home) as store, pytest.raises(StoreError, match=r"Cannot write.*KVCHAT_HOME"):
         store.set_draft(None, "x")
