@@ -1,13 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(abspath $(VENV))/bin
+BIN := $(VENV)/bin
+# An editable install has no bytecode, and some systems forbid Python to write it as it runs.
+COMPILE := @$(BIN)/python -m compileall -q backend sessions tui
 
 .PHONY: run test lint check bench docs screenshot
 
 run: $(VENV)/.installed
+	$(COMPILE)
 	@$(BIN)/kvchat $(ARGS)
 
 test: $(VENV)/.installed-dev
+	$(COMPILE)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.installed-dev
@@ -19,13 +23,14 @@ lint: $(VENV)/.installed-dev
 check: test lint
 
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m tests.bench $(ARGS)
+	$(COMPILE)
+	@$(BIN)/python -m tests.bench $(ARGS)
 
 docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/reference.py
 
 screenshot: $(VENV)/.installed-dev
-	$(BIN)/python scripts/screenshot.py
+	$(BIN)/python -m scripts.screenshot
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvchat needs Python 3.11 or newer. Name one with: make PYTHON=python3.12")'

@@ -22,7 +22,7 @@ from kvchat.backend.engine.state import RunFolder, read_state
 from kvchat.backend.home import Home
 from kvchat.sessions.model import Chat, ChatRecord, Message
 from kvchat.sessions.store.chats import Store
-from tests.bench.report import Row
+from tests.bench.report import at_least, at_most
 from tests.support.models import starter_model
 from tests.support.scripted import ScriptedServer, tokens_of
 
@@ -162,7 +162,7 @@ def generation(root):
     through, direct = statistics.median(ours), statistics.median(plain)
     what = "Tokens a second through the interface, against plain HTTP"
     detail = f"{through:.0f} against {direct:.0f}, SmolLM2 on the CPU"
-    return Row(what, through / direct, "at least 0.9", through / direct >= 0.9, detail)
+    return at_least(what, through / direct, 0.9, detail)
 
 
 def plain_speed(engine, question):
@@ -173,10 +173,6 @@ def plain_speed(engine, question):
     with httpx.stream("POST", url, json=body, timeout=120, **options) as response:
         timed = [line for line in response.iter_lines() if '"timings"' in line]
     return json.loads(timed[-1].removeprefix("data: "))["timings"]["predicted_per_second"]
-
-
-def at_most(what, ratio, most, detail):
-    return Row(what, ratio, f"at most {most}", ratio <= most, detail)
 
 
 def prose(chance, words):

@@ -6,6 +6,7 @@ large models do. They reply with plain words, one token each, and never stop by 
 
 import hashlib
 import os
+from functools import partial
 from pathlib import Path
 
 import gguf
@@ -45,6 +46,12 @@ def tiny_model(family, *, seed=0, template=None):
 def wide_model():
     """A dense model that keeps 1 MiB of state a token, with a context of 2,048."""
     return _cached("wide", _wide, 0, PLAIN)
+
+
+def timed_hybrid():
+    """A hybrid of 108 million parameters, so that its timings are a model's and not HTTP's."""
+    build = partial(_hybrid, layers=20, width=768, state=64, heads=8)
+    return _cached("timed-hybrid", build, 0, REWRITING)
 
 
 def starter_model():
@@ -187,9 +194,8 @@ def _sliding(path, seed):
     return model
 
 
-def _hybrid(path, seed):
-    model = _Model(path, seed, "qwen35", layers=4)
-    state, heads = 32, 2
+def _hybrid(path, seed, layers=4, width=64, state=32, heads=2):
+    model = _Model(path, seed, "qwen35", layers, width)
     inner, mixed = state * heads, 3 * state * heads
     model.use_attention()
     model.use_state_space(inner, state, rank=heads)
@@ -199,15 +205,17 @@ def _hybrid(path, seed):
     for layer in model.layers:
         model.norms(layer, "attn_norm", "post_attention_norm")
         model.feed_forward(layer)
-    for layer in model.layers[:3]:
+    for layer in model.layers:
+        if layer % 4 == 3:
+            model.norms(layer, "attn_q_norm", "attn_k_norm", size=model.head_size)
+            model.attention(layer, gated=True)
+            continue
         model.reads(layer, attn_qkv=mixed, attn_gate=inner, ssm_alpha=heads, ssm_beta=heads)
         model.reads(layer, columns=4, ssm_conv1d=mixed)
         model.norms(layer, "ssm_norm", size=state)
         model.writes(layer, "ssm_out", inner)
         model.add(f"blk.{layer}.ssm_dt.bias", np.zeros(heads))
-        model.add(f"blk.{layer}.ssm_a", np.array([-1e-4, -1e-2]))
-    model.norms(3, "attn_q_norm", "attn_k_norm", size=model.head_size)
-    model.attention(3, gated=True)
+        model.add(f"blk.{layer}.ssm_a", -np.geomspace(1e-4, 1e-2, heads))
     return model
 
 

@@ -1,0 +1,26 @@
+"""`make bench`: every speed target as a ratio within one run. Name parts to run only those."""
+
+import os
+import platform
+import sys
+from importlib import import_module
+
+PARTS = ("resuming", "storage", "engine", "interface", "screens")
+VERDICTS = {True: "met", False: "**missed**", None: ""}
+
+
+def main(parts):
+    if unknown := set(parts) - set(PARTS):
+        sys.exit(f"There is no part named {unknown.pop()}. Choose among {', '.join(PARTS)}.")
+    for name in [name for name in os.environ if name.startswith("KVCHAT_")]:
+        del os.environ[name]
+    print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores\n")
+    print("| What | Ratio | Target | | Measured |\n|---|---|---|---|---|")
+    for part in parts or PARTS:
+        for row in import_module(f"tests.bench.{part}").run():
+            ratio = f"{row.ratio:.{2 if row.ratio < 10 else 0}f}"
+            print(f"| {row.what} | {ratio} | {row.target} | {VERDICTS[row.met]} | {row.detail} |")
+            sys.stdout.flush()
+
+
+main(sys.argv[1:])

@@ -1,0 +1,101 @@
+"""What the engine benchmarks share: homes, timed turns, and the same engine used plainly."""
+
+import json
+import os
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from kvchat.backend.engine.fit import thread_counts
+from kvchat.backend.engine.state import stop_engine
+from kvchat.backend.events import Delta
+from kvchat.backend.gpu.installed import installed_engine, record_engine
+from kvchat.backend.home import Home
+from kvchat.sessions.editing import ACTIVE
+from tests.support.chats import words
+from tests.support.engines import KEY, UserServer
+from tests.support.models import CACHE
+
+REPEATS = 7
+# The GPU check sets this to a home whose installed engine both sides should use.
+ENGINE_HOME = "BENCH_ENGINE_HOME"
+
+
+def gpu_engine():
+    return (
+        installed_engine(Home.under(Path(root))) if (root := os.environ.get(ENGINE_HOME)) else None
+    )
+
+
+@contextmanager
+def fresh_home(**settings):
+    """On the checkout's disk, since the system's temporary folder may be in RAM."""
+    CACHE.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=CACHE) as root:
+        home = Home.under(Path(root))
+        variables = {f"KVCHAT_{name.upper()}": str(value) for name, value in settings.items()}
+        os.environ.update(variables, KVCHAT_HOME=root)
+        if engine := gpu_engine():
+            record_engine(home, engine)
+        try:
+            yield home
+        finally:
+            stop_engine(home)
+            for name in (*variables, "KVCHAT_HOME"):
+                os.environ.pop(name, None)
+
+
+def question(number):
+    return words(12, 9000 + number)
+
+
+def first_token(chat, text, after=ACTIVE):
+    """Seconds from the send to the first text, all of kvchat's own work included; and the reply."""
+    times, began = [], time.monotonic()
+    reply = chat.send(
+        text,
+        after=after,
+        listener=lambda e: isinstance(e, Delta) and times.append(time.monotonic()),
+    )
+    return times[0] - began, reply
+
+
+class Plain(UserServer):
+    """One slot, all cores, and otherwise the engine's defaults."""
+
+    def __init__(self, model, slot_dir=None):
+        generating, reading = thread_counts()
+        flags = ["--parallel", 1, "--threads", generating, "--threads-batch", reading]
+        super().__init__("new", model, slot_dir, *flags)
+        if engine := gpu_engine():
+            self.command[:3] = [str(engine.server)]
+        self.timings = None
+        self._client = httpx.Client(verify=False, trust_env=False, timeout=None)
+
+    def turn(self, messages, text, max_tokens=12, **options):
+        """Add an exchange to `messages`. Returns seconds to the first text, and to the last."""
+        messages.append({"role": "user", "content": text})
+        body = {"messages": messages, "stream": True, "max_tokens": max_tokens, **options}
+        headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
+        url, parts, times = f"{self.url}/v1/chat/completions", [], []
+        began = time.monotonic()
+        with self._client.stream("POST", url, json=body, headers=headers) as response:
+            for line in response.iter_lines():
+                event = json.loads(line[6:]) if line.startswith("data: {") else {}
+                self.timings = event.get("timings", self.timings)
+                if event.get("choices") and (part := event["choices"][0]["delta"].get("content")):
+                    parts.append(part)
+                    times.append(time.monotonic() - began)
+        messages.append({"role": "assistant", "content": "".join(parts)})
+        return times[0], times[-1]
+
+
+def as_messages(turns):
+    return [{"role": role, "content": text} for role, text in turns]
+
+
+def ms(seconds):
+    return f"{seconds * 1000:,.0f} ms"
