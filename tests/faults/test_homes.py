@@ -5,10 +5,10 @@ import shutil
 import stat
 from contextlib import ExitStack
 
-from kvchat.backend.engine.state import running_engine, stop_engine
+from kvchat.backend.engine.state import RunFolder, running_engine, stop_engine
 from kvchat.backend.home import Home
 from kvchat.sessions.store.chats import Store
-from tests.support.chats import words
+from tests.support.chats import Session, tiny, words
 from tests.support.cli import run, run_json, tiny_flags
 from tests.support.engines import is_gone, wait_until
 from tests.support.faulty import (
@@ -75,3 +75,13 @@ def test_an_idle_engine_ends_and_takes_its_files_along(home, monkeypatch):
     wait_until(lambda: is_gone(state.pid) and is_gone(state.supervisor_pid))
     assert [path for path in home.run.rglob("*") if path.is_file() and path.stat().st_size] == []
     assert staged_files(home) == []
+
+
+def test_an_engine_whose_state_file_cannot_be_read_is_replaced(home):
+    with Session(home, tiny()) as session:
+        session.say()
+    old, file = running_engine(home), RunFolder(home.run).state
+    # As after an upgrade of kvchat while its engine was up.
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"from_another_version": 1}))
+    run("ask", "more", "--chat", session.chat.chat.id, timeout=40)
+    assert is_gone(old.pid)

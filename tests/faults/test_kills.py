@@ -42,6 +42,7 @@ SPREAD_SECONDS = {
     "streaming": 1.6,
     "saving": 0.02,
     "evicting": 0.01,
+    "importing": 0.04,
 }
 
 
@@ -172,7 +173,7 @@ class Ordeal:
         )
         with Store(self.home) as store, Watched("import", path) as importing:
             importing.reach(lambda: len(store.chat_ids()) > 1)
-            time.sleep(self.random.uniform(0, 0.2))
+            time.sleep(self.random.uniform(0, SPREAD_SECONDS["importing"]))
         with Store(self.home) as store:
             records = [store.load(name) for name in store.chat_ids() - {self.chat}]
         for record in records:
