@@ -109,4 +109,4 @@ def test_a_server_that_describes_itself_oddly_is_answered_or_refused(server, ask
 
 @pytest.mark.parametrize("url", ["http://[::1", "http://127.0.0.1:port", "ftp://127.0.0.1"])
 def test_an_address_that_is_no_address_is_refused(url):
-    assert "url cannot be" in run("ask", "hello", "--url", url, status=2).stderr
+    assert "HTTP address" in run("ask", "hello", "--url", url, status=2).stderr
