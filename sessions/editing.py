@@ -1,5 +1,6 @@
 """A chat in memory, with every change to it written through to the store."""
 
+import re
 import threading
 import time
 from collections.abc import Sequence
@@ -13,6 +14,8 @@ from kvchat.sessions.store.chats import Store
 from kvchat.sessions.tree import Tree
 
 MAX_MESSAGE_CHARACTERS = 20_000_000
+# A path at the start of a message would fill its whole title.
+_MENTION = re.compile(r'^(\s*@("[^"]*"|\S+))+')
 
 
 class Leaf(Enum):
@@ -159,4 +162,8 @@ class ChatEditor:
 
 
 def _title(first: Message) -> str:
-    return title_from(first.text) or title_from(", ".join(each.name for each in first.attachments))
+    if not first.attachments:
+        return title_from(first.text)
+    names = ", ".join(each.name for each in first.attachments)
+    question = _MENTION.sub("", first.text).strip()
+    return title_from(f"{names}: {question}" if question else names)

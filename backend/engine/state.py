@@ -102,6 +102,9 @@ def stop_engine(home: Home) -> bool:
     deadline = time.monotonic() + _STOP_SECONDS
     # A supervisor that is just starting holds the lock a moment before it writes its state.
     while (state := read_state(run)) is None and is_held(run.lock) and time.monotonic() < deadline:
+        if run.state.exists() and read_state(run) is None:
+            # It is another version's. A supervisor ends by itself once its state is gone.
+            run.state.unlink(missing_ok=True)
         time.sleep(POLL_SECONDS)
     if state is None:
         sweep(run.staging, run.clients)

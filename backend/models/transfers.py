@@ -1,15 +1,15 @@
 """What every large download needs: its turn, and room on the disk."""
 
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Report, Status
 from kvchat.backend.home import private_folder
+from kvchat.backend.locks import try_lock
 from kvchat.backend.units import format_bytes
 
 _POLL_SECONDS = 0.2
@@ -20,16 +20,12 @@ _SPARE_BYTES = 100_000_000
 @contextmanager
 def taking_turns(lock_file: Path, report: Report, waiting: str) -> Iterator[None]:
     """Hold a lock against other processes. `report` hears of the wait, and may end it."""
-    private_folder(lock_file.parent)
-    lock = FileLock(lock_file, mode=0o600)
     status = Status(waiting)
-    while not lock.is_locked:
-        try:
-            lock.acquire(timeout=_POLL_SECONDS)
-        except Timeout:
-            report(status)
-            # With an amount, it counts as progress of the same step and is not announced again.
-            status = Status(waiting, done=0)
+    while (lock := try_lock(lock_file)) is None:
+        report(status)
+        # With an amount, it counts as progress of the same step and is not announced again.
+        status = Status(waiting, done=0)
+        time.sleep(_POLL_SECONDS)
     try:
         yield
     finally:

@@ -8,6 +8,7 @@ import pytest
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import ContextOverflow
 from kvchat.sessions.errors import InputError
+from kvchat.sessions.model import Attachment
 from kvchat.sessions.settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from tests.support.chats import FEW, Session, assert_instant, exchanges, tiny, words
@@ -134,3 +135,10 @@ def test_the_example_in_the_manual(home, monkeypatch, capsys):
     exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], {})
     printed = capsys.readouterr().out
     assert "reprocessed: 0" in printed and printed.count("user:") == 3
+
+
+def test_a_title_names_the_attachment_and_not_its_path(home):
+    with Workspace(home) as workspace:
+        chat = workspace.new_chat()
+        chat.post("@~/far/away/notes.md what is this?", [Attachment("notes.md", "text")])
+        assert chat.chat.title == "notes.md: what is this?"

@@ -23,11 +23,11 @@ def llama_server(generation):
     return None if generation == "new" else str(conda_engine().server)
 
 
-def wait_until(condition, seconds=30):
+def wait_until(condition, describe=lambda: "", seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.01)
+        assert time.monotonic() < deadline, f"Timed out.\n{describe()}"
+        time.sleep(0.02)
     return result
 
 

@@ -6,22 +6,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import psutil
 import pytest
 
+from tests.support.engines import wait_until
+
 KVCHAT = [sys.executable, "-m", "kvchat.tui"]
 needs_tmux = pytest.mark.skipif(shutil.which("tmux") is None, reason="tmux is not installed")
-
-
-def wait_until(condition, describe=lambda: "", seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"Timed out.\n{describe()}"
-        time.sleep(0.05)
-    return result
 
 
 class Terminal:
