@@ -2,24 +2,25 @@
 
 import time
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.packer import Packer
-from kvchat.backend.checkpoints.staging import client_name
+from kvchat.backend.checkpoints.staging import Staging, client_name
 from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.checkpoints.unpacker import Unpacker
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.server import server_signature
 from kvchat.backend.engine.spec import known_signature
-from kvchat.backend.engine.state import RunFolder, stop_engine
+from kvchat.backend.engine.state import RunFolder, running_engine, stop_engine
 from kvchat.backend.engine.target import ServerTarget, Target
 from kvchat.backend.errors import ConnectionLost, ContextOverflow, EngineError, KvchatError
 from kvchat.backend.events import Report, SaveState
 from kvchat.backend.home import Home
 from kvchat.backend.locks import Presence
 from kvchat.backend.turns.connector import Connector, Rejoin
-from kvchat.backend.turns.costs import Coverage, coverage, fitted, note_engine
+from kvchat.backend.turns.costs import Coverage, coverage, fitted, likely_checkpoint, note_engine
 from kvchat.backend.turns.idle import Errand, GiveWay, Idle, Tally
 from kvchat.backend.turns.kept import KeptSlots
 from kvchat.backend.turns.misses import conditions_of
@@ -41,7 +42,7 @@ class Backend:
         self._home = home
         clients = RunFolder(home.run).clients
         self._presence = Presence(clients, client_name(clients))
-        self._cache = Cache(store, Packer(store), self._presence.name)
+        self._cache = Cache(store, Packer(store), Unpacker(store), self._presence.name)
         self._connector = Connector(home, self._cache)
         self._kept = KeptSlots()
         self._engines: dict[Target, Engine] = {}
@@ -87,8 +88,9 @@ class Backend:
         while True:
             written = len(outcome.text)
             try:
-                if not self._reply(target, request, avoid_gpu=recovery.is_last_attempt):
-                    return
+                with self._unpacking_ahead(target, thread):
+                    if not self._reply(target, request, avoid_gpu=recovery.is_last_attempt):
+                        return
                 request = _continued(thread, sampling, request)
             except (ConnectionLost, SlotLost) as error:
                 cut = len(outcome.text) > written
@@ -100,7 +102,8 @@ class Backend:
         self._overruns.pop(errand.thread.owner, None)
         while True:
             try:
-                self._attend(target, errand, tally, report, cancel)
+                with self._unpacking_ahead(target, errand.thread, errand.depth == "open"):
+                    self._attend(target, errand, tally, report, cancel)
                 return tally
             except (GiveWay, Rejoin):
                 continue
@@ -211,6 +214,16 @@ class Backend:
         finally:
             lease.release()
         return idle
+
+    def _unpacking_ahead(
+        self, target: Target, thread: Thread, wanted: bool = True
+    ) -> AbstractContextManager[None]:
+        checkpoint, cache = None, self._cache
+        if wanted and not isinstance(target, ServerTarget) and not running_engine(self._home):
+            signature = known_signature(self._home, target)
+            checkpoint = likely_checkpoint(cache.store.marks, signature, thread)
+        staging = Staging(RunFolder(self._home.run).staging, cache.client, own=True)
+        return cache.unpacker.ahead(checkpoint, staging)
 
     def _flush(self, engine: Engine, owner: str) -> "Future[str | None] | None":
         if engine.pool is None or (lease := retake(engine, owner)) is None:

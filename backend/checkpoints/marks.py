@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from kvchat.backend.checkpoints.index import Index
-from kvchat.backend.checkpoints.records import CacheError, Mark, Pace, Place, Space
+from kvchat.backend.checkpoints.records import CacheError, Checkpoint, Mark, Pace, Place, Space
 from kvchat.backend.tokens import Tokens, digest_of, token_digest
 
 _MARKS = """
@@ -49,6 +49,15 @@ class Marks:
         values = (place.owner, space.key, place.context, place.tag)
         rows = self._index.rows(f"{_MARKS} AND m.tag = ?", *values)
         return Mark(*rows[0][1:]) if rows else None
+
+    def checkpoint_at(self, space: Space, place: Place) -> Checkpoint | None:
+        rows = self._index.rows(
+            "SELECT c.id, c.length, c.length, c.size "
+            "FROM marks JOIN checkpoints c USING (key, digest) "
+            "WHERE owner = ? AND key = ? AND context = ? AND tag = ? AND ready",
+            *(place.owner, space.key, place.context, place.tag),
+        )
+        return Checkpoint(*rows[0]) if rows else None
 
     def of_owner(self, space: Space, owner: str, context: str) -> dict[str, Mark]:
         rows = self._index.rows(_MARKS, owner, space.key, context)

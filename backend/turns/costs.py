@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 
 from kvchat.backend.checkpoints.marks import Marks
-from kvchat.backend.checkpoints.records import SHARED, Mark, Pace, Space
+from kvchat.backend.checkpoints.records import SHARED, Checkpoint, Mark, Pace, Space
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.turns.prompts import Prompts
 from kvchat.backend.turns.shelf import space_of
@@ -40,8 +40,26 @@ def fitted(marks: Marks, signature: str | None, thread: Thread) -> Thread:
 
 def coverage(marks: Marks, signature: str | None, thread: Thread) -> Coverage | None:
     """None if no engine with this signature has saved here."""
-    if not (known := marks.recall(f"engine {signature}")):
+    if (space := _known_space(marks, signature, thread)) is None:
         return None
-    space = Space(**known["spaces"][thread.exact] | {"scope": thread.scope or SHARED})
     found = marks.of_owner(space, thread.owner, fitted(marks, signature, thread).context)
     return Coverage(found, space.can_cut_back, marks.pace(space))
+
+
+def likely_checkpoint(marks: Marks, signature: str | None, thread: Thread) -> Checkpoint | None:
+    """The checkpoint that work on this thread will probably begin from."""
+    if (space := _known_space(marks, signature, thread)) is None:
+        return None
+    thread, count = fitted(marks, signature, thread), len(thread.turns)
+    places = (
+        thread.place(count, "/retry"),
+        thread.place(count),
+        thread.place(thread.last_question),
+    )
+    return next(filter(None, (marks.checkpoint_at(space, place) for place in places)), None)
+
+
+def _known_space(marks: Marks, signature: str | None, thread: Thread) -> Space | None:
+    if not (known := marks.recall(f"engine {signature}")):
+        return None
+    return Space(**known["spaces"][thread.exact] | {"scope": thread.scope or SHARED})

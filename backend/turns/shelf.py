@@ -14,6 +14,7 @@ from kvchat.backend.checkpoints.remote import add_remote, forget_remote, remote_
 from kvchat.backend.checkpoints.slotfile import holds
 from kvchat.backend.checkpoints.staging import Staging, discard
 from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.checkpoints.unpacker import Unpacker
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.errors import RequestRefused
 from kvchat.backend.tokens import Tokens, digest_of
@@ -32,6 +33,7 @@ class Cache:
 
     store: CheckpointStore
     packer: Packer
+    unpacker: Unpacker
     client: str
 
 
@@ -122,8 +124,7 @@ class Shelf:
                     forget_remote(self.cache.store, checkpoint.id, _REFUSED)
                 raise
         else:
-            with self._staging.file(checkpoint.size) as file:
-                tokens = self.cache.store.fetch(checkpoint, file)
+            with self.cache.unpacker.unpacked(checkpoint, self._staging) as (file, tokens):
                 try:
                     self._load(lease, file.name, tokens)
                 except CacheError:

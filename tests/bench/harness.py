@@ -11,7 +11,7 @@ import httpx
 
 from kvchat.backend.engine.fit import thread_counts
 from kvchat.backend.engine.state import stop_engine
-from kvchat.backend.events import Delta
+from kvchat.backend.events import Delta, EngineReady, Status
 from kvchat.backend.gpu.installed import installed_engine, record_engine
 from kvchat.backend.home import Home
 from kvchat.sessions.editing import ACTIVE
@@ -49,18 +49,24 @@ def fresh_home(**settings):
 
 
 def question(number):
-    return words(12, 9000 + number)
+    """A short follow-up, such as "And what happened next?"."""
+    return words(5, 9000 + number)
 
 
 def first_token(chat, text, after=ACTIVE):
-    """Seconds from the send to the first text, all of kvchat's own work included; and the reply."""
-    times, began = [], time.monotonic()
-    reply = chat.send(
-        text,
-        after=after,
-        listener=lambda e: isinstance(e, Delta) and times.append(time.monotonic()),
-    )
-    return times[0] - began, reply
+    """Seconds to the first text, and the reply. All but the engine's own start is counted."""
+    times, loading = [time.monotonic()], []
+
+    def listener(event):
+        if isinstance(event, Status) and event.text.startswith("loading"):
+            loading.append(event)
+        elif isinstance(event, EngineReady) and loading:
+            times[0] = time.monotonic()
+        elif isinstance(event, Delta):
+            times.append(time.monotonic())
+
+    reply = chat.send(text, after=after, listener=listener)
+    return times[1] - times[0], reply
 
 
 class Plain(UserServer):

@@ -24,7 +24,6 @@ def settings(model):
 
 def restarted(session):
     session.restart()
-    session.chat.start_engine()
     return session.chat
 
 
@@ -33,11 +32,13 @@ def after_a_restart():
     with fresh_home() as home, Session(home, settings(model)) as session:
         leaf = session.write(*history)[-1].id
         tokens = session.chat.warm().tokens
-        live, restored = [], []
+        live, restored, swapped = [], [], []
         for number in range(REPEATS):
             restored.append(first_token(restarted(session), question(number), leaf)[0])
             session.chat.save()
             live.append(first_token(session.chat, question(number + 100))[0])
+            restarted(session).start_engine()
+            swapped.append(first_token(session.chat, question(number + 200), leaf)[0])
         with Plain(model, home.run / "plain") as plain:
             messages = as_messages(history)
             cold = plain.turn(messages, question(0), temperature=0)[0]
@@ -47,6 +48,8 @@ def after_a_restart():
     yield at_least("First token after a restart: plain, against kvchat", cold / ours, 40, detail)
     what = "The same: kvchat, against a turn that never left memory"
     yield at_most(what, ours / median(live), 1.3, f"{ms(ours)} against {ms(median(live))}")
+    what = "The same, with the engine already up, so that unpacking overlaps nothing"
+    yield reported(what, median(swapped) / median(live), ms(median(swapped)))
     what = "The same: kvchat, against a slot saved once at exit"
     yield reported(what, ours / once, f"{ms(ours)} against {ms(once)}")
 

@@ -102,7 +102,8 @@ def test_a_gpu_engine_that_fails_gives_way_to_the_built_in_one(home, tmp_path, l
     program = tmp_path / "llama-server"
     device = "  Vulkan0: Card (8000 MiB, 8000 MiB free)"
     program.write_text(
-        f'#!/bin/sh\n[ "$1" = --list-devices ] && echo "{device}" && exit\necho "{log_line}"\nexit 1\n'
+        f'#!/bin/sh\n[ "$1" = --list-devices ] && echo "{device}" && exit\n'
+        f'echo "{log_line}"\nexit 1\n'
     )
     program.chmod(0o700)
     record_engine(home, InstalledEngine(program, "vulkan", "1"))

@@ -2,6 +2,7 @@
 
 import pytest
 
+from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.events import Background, Delta, Reading, SaveState
 from kvchat.backend.turns import reader
@@ -267,3 +268,19 @@ def test_costs_are_right_again_after_the_cache_is_cleared_and_warmed(home):
         session.workspace.clear_cache()
         session.chat.warm()
         assert {cost.tokens for cost in session.chat.branch_costs().values()} == {0}
+
+
+def test_a_checkpoint_is_unpacked_once_while_the_engine_loads(home, monkeypatch):
+    fetch, engines = CheckpointStore.fetch, []
+
+    def watched(*arguments):
+        state = running_engine(home)
+        engines.append(state and state.facts)
+        return fetch(*arguments)
+
+    with Session(home, tiny()) as session:
+        session.talk(2)
+        session.restart()
+        monkeypatch.setattr(CheckpointStore, "fetch", watched)
+        assert_instant(session.chat.send("the dog"), "disk")
+        assert engines == [None] and not list((home.run / "staging").iterdir())

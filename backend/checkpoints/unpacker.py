@@ -1,0 +1,42 @@
+"""Unpacking a checkpoint while the engine that will want it is still loading its model."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from kvchat.backend.checkpoints.records import Checkpoint
+from kvchat.backend.checkpoints.staging import Staging, discard
+from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.tokens import Tokens
+
+
+class Unpacker:
+    def __init__(self, store: CheckpointStore) -> None:
+        self._store = store
+        self._thread = ThreadPoolExecutor(1, "kvchat-unpacker")
+        self._ahead: dict[int, tuple[Path, Future[Tokens]]] = {}
+
+    @contextmanager
+    def ahead(self, checkpoint: Checkpoint | None, staging: Staging) -> Iterator[None]:
+        """Unpack a likely checkpoint during the block. A wrong guess is thrown away."""
+        if checkpoint is None or checkpoint.id in self._ahead:
+            yield
+            return
+        file = staging.create(checkpoint.size)
+        self._ahead[checkpoint.id] = file, self._thread.submit(self._store.fetch, checkpoint, file)
+        try:
+            yield
+        finally:
+            if unused := self._ahead.pop(checkpoint.id, None):
+                unused[1].add_done_callback(lambda _: discard(file))
+
+    @contextmanager
+    def unpacked(self, checkpoint: Checkpoint, staging: Staging) -> Iterator[tuple[Path, Tokens]]:
+        """A verified state in the engine's folder, and its tokens. Raises CacheError."""
+        early = self._ahead.pop(checkpoint.id, None) if staging.own else None
+        file = early[0] if early else staging.create(checkpoint.size)
+        try:
+            yield file, early[1].result() if early else self._store.fetch(checkpoint, file)
+        finally:
+            discard(file)
