@@ -1,5 +1,6 @@
 """The process's start and end. It imports nothing heavy, so that Ctrl+C is always handled."""
 
+import gc
 import os
 import signal
 import sys
@@ -15,6 +16,7 @@ def main() -> None:
         for number in endings:
             signal.signal(number, signal.default_int_handler)
         _prepare_streams()
+        _start_quickly()
         from kvchat.tui.cli.main import run
 
         status = run()
@@ -23,7 +25,15 @@ def main() -> None:
     # Python's own shutdown would answer an interrupt with a traceback.
     for number in endings:
         signal.signal(number, signal.SIG_DFL)
+    gc.freeze()  # Or Python would collect every module on its way out.
     sys.exit(status)
+
+
+def _start_quickly() -> None:
+    # Imports make many objects and little garbage.
+    gc.set_threshold(50_000)
+    # httpx loads its own command line, with rich and Pygments, unless that import fails.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
 
 
 def _prepare_streams() -> None:

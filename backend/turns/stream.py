@@ -1,7 +1,7 @@
 """Asking for a reply, and turning its stream into events."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,8 @@ from kvchat.backend.turns.thread import Outcome, Sampling, Thread
 
 # Shorter than this, a repeat of the old text could be chance.
 _ECHO_LENGTH = 12
+_BLOCKED_SECONDS = 0.001
+_NAP_SECONDS = 0.04
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def stream_reply(
     outcome, earlier = request.outcome, request.outcome.completion_tokens or 0
     echo = request.thread.turns[-1].text if request.continues else ""
     with closing(engine.api.chat(_body(engine, request) | options, request.cancel)) as chunks:
-        for chunk in chunks:
+        for chunk in _in_bursts(chunks):
             observe(chunk)
             text = chunk.text
             if echo and text:
@@ -75,6 +77,17 @@ def stream_reply(
                 speed = outcome.tokens_per_second
                 request.report(Delta(text, chunk.reasoning, outcome.completion_tokens, speed))
     _fill_in_times(request)
+
+
+def _in_bursts(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Read a quick stream in bursts: each time this thread wakes, a CPU engine loses a core."""
+    asked = time.monotonic()
+    for chunk in chunks:
+        waited = time.monotonic() - asked
+        yield chunk
+        if (chunk.text or chunk.reasoning) and _BLOCKED_SECONDS < waited < _NAP_SECONDS:
+            time.sleep(_NAP_SECONDS)
+        asked = time.monotonic()
 
 
 def _body(engine: Engine, request: Request) -> dict[str, Any]:

@@ -8,14 +8,12 @@ from contextlib import ExitStack
 from statistics import median
 
 from kvchat.sessions.settings import ChatSettings
-from tests.bench.harness import REPEATS, Plain, fresh_home, ms
-from tests.bench.report import at_least, at_most, reported
+from kvchat.sessions.store.chats import Store
+from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, ms, paired_speeds
+from tests.bench.report import at_most, reported
 from tests.support.chats import Session, words
-from tests.support.cli import run_json, start, tiny_flags
+from tests.support.cli import start, tiny_flags
 from tests.support.models import CACHE, starter_model
-
-STORY = "Write a very long story about a lighthouse."
-GENERATED = 300
 
 
 def run():
@@ -25,26 +23,22 @@ def run():
 
 
 def through_ask():
-    """Both sides stream, and both are timed by the engine."""
     flags = ["--model", starter_model(), "--temperature", 0, "--max-tokens", GENERATED]
-    ours, theirs = [], []
-    with fresh_home(), Plain(starter_model()) as plain:
-        for _ in range(REPEATS):
-            start("ask", STORY, *flags, stdout=subprocess.DEVNULL).communicate()
-            reply = run_json("show", run_json("list")[0]["id"])["messages"][-1]
-            ours.append(reply["run"]["tokens_per_second"])
-            plain.turn([], STORY, GENERATED, temperature=0)
-            theirs.append(plain.timings["predicted_per_second"])
-    detail = f"{median(ours):.0f} against {median(theirs):.0f}; SmolLM2"
-    what = "Tokens a second through `ask`, against plain"
-    return at_least(what, median(ours) / median(theirs), 0.97, detail)
+
+    def ask():
+        start("ask", STORY, *flags, stdout=subprocess.DEVNULL).communicate()
+        with Store(home) as store:
+            return store.load(store.latest()).messages[-1].run.tokens_per_second
+
+    with fresh_home() as home:
+        return paired_speeds("Tokens a second through `ask`, against plain", ask, home, 0.97)
 
 
 def start_up():
     folder = CACHE / "llm"
     if not (llm := folder / "bin" / "llm").exists():
         venv.create(folder, with_pip=True)
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", "llm"], check=True)
+        subprocess.run([folder / "bin" / "pip", "install", "llm"], check=True, capture_output=True)
     ask = [sys.executable, "-m", "kvchat.tui", "ask", "hi", *tiny_flags("dense", max_tokens=1)]
     with fresh_home():
         rounds = [(seconds(ask), seconds([llm, "--version"])) for _ in range(REPEATS + 1)]
@@ -60,7 +54,7 @@ def seconds(command):
 
 
 def beside_resident_chats():
-    settings = ChatSettings(str(starter_model()), max_tokens=GENERATED // 2, temperature=0)
+    settings = ChatSettings(str(starter_model()), max_tokens=GENERATED, temperature=0)
     speeds = []
     for slots in (1, 4):
         with fresh_home(engine_slots=slots) as home, ExitStack() as stack:
@@ -70,6 +64,6 @@ def beside_resident_chats():
                 resident.chat.warm()
             chat = stack.enter_context(Session(home, settings)).chat
             chat.post(STORY)
-            speeds.append(median(chat.retry().run.tokens_per_second for _ in range(3)))
+            speeds.append(median(chat.retry().run.tokens_per_second for _ in range(REPEATS)))
     what = "Tokens a second beside three resident chats of 1,500 tokens, against alone"
     return reported(what, speeds[1] / speeds[0], f"{speeds[1]:.0f} against {speeds[0]:.0f}")

@@ -2,24 +2,29 @@
 
 import json
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import median, quantiles
 
 import httpx
 
 from kvchat.backend.engine.fit import thread_counts
-from kvchat.backend.engine.state import stop_engine
+from kvchat.backend.engine.state import running_engine, stop_engine
 from kvchat.backend.events import Delta, EngineReady, Status
 from kvchat.backend.gpu.installed import installed_engine, record_engine
 from kvchat.backend.home import Home
 from kvchat.sessions.editing import ACTIVE
+from tests.bench.report import at_least
 from tests.support.chats import words
 from tests.support.engines import KEY, UserServer
 from tests.support.models import CACHE
 
-REPEATS = 7
+REPEATS, PAIRS = 7, 15
+STORY, GENERATED = "Write a very long story about a lighthouse.", 200
 # The GPU check sets this to a home whose installed engine both sides should use.
 ENGINE_HOME = "BENCH_ENGINE_HOME"
 
@@ -78,7 +83,6 @@ class Plain(UserServer):
         super().__init__("new", model, slot_dir, *flags)
         if engine := gpu_engine():
             self.command[:3] = [str(engine.server)]
-        self.timings = None
         self._client = httpx.Client(verify=False, trust_env=False, timeout=None)
 
     def turn(self, messages, text, max_tokens=12, **options):
@@ -91,12 +95,28 @@ class Plain(UserServer):
         with self._client.stream("POST", url, json=body, headers=headers) as response:
             for line in response.iter_lines():
                 event = json.loads(line[6:]) if line.startswith("data: {") else {}
-                self.timings = event.get("timings", self.timings)
                 if event.get("choices") and (part := event["choices"][0]["delta"].get("content")):
                     parts.append(part)
                     times.append(time.monotonic() - began)
         messages.append({"role": "assistant", "content": "".join(parts)})
         return times[0], times[-1]
+
+
+def paired_speeds(what, generate, home, least):
+    """A machine's speed drifts, so each reply is set beside a plain one from the same engine."""
+    pairs = [(generate(), plain_speed(running_engine(home))) for _ in range(PAIRS)]
+    low, middle, high = quantiles(ours / plain for ours, plain in pairs)
+    ours, plain = (median(speeds) for speeds in zip(*pairs, strict=True))
+    detail = f"{ours:.0f} against {plain:.0f}; SmolLM2; quartiles {low:.2f} and {high:.2f}"
+    return at_least(what, middle, least, detail)
+
+
+def plain_speed(engine):
+    body = {"messages": [{"role": "user", "content": STORY}], "stream": True}
+    body |= {"temperature": 0, "max_tokens": GENERATED}
+    job = json.dumps([f"{engine.url}/v1/chat/completions", engine.key, body])
+    client = [sys.executable, "-m", "tests.bench.plain_client"]
+    return float(subprocess.check_output(client, input=job, text=True))
 
 
 def as_messages(turns):

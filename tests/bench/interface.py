@@ -1,7 +1,6 @@
 """The interface in a real pseudo-terminal, beside a bare Textual app and beside plain HTTP."""
 
 import fcntl
-import json
 import os
 import pty
 import random
@@ -15,14 +14,13 @@ import termios
 import time
 from pathlib import Path
 
-import httpx
 import psutil
 
-from kvchat.backend.engine.state import RunFolder, read_state
 from kvchat.backend.home import Home
 from kvchat.sessions.model import Chat, ChatRecord, Message
 from kvchat.sessions.store.chats import Store
-from tests.bench.report import at_least, at_most
+from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, paired_speeds
+from tests.bench.report import at_most
 from tests.support.models import starter_model
 from tests.support.scripted import ScriptedServer, tokens_of
 
@@ -38,9 +36,7 @@ BARE = [
 ]
 BYTECODE = Path(__file__).resolve().parents[2] / ".cache" / "bytecode"
 COLUMNS, LINES = 120, 40
-REPEATS = 7
 PACE, STREAM_SECONDS = 200, 15
-GENERATED = 400
 LAST = "§"
 WORDS = "the a of cache token model reads branch message engine state **prefix** `slot` reply"
 
@@ -83,6 +79,10 @@ class Session:
             seen = seen[-2000:] + os.read(self._master, 65536)
         return time.monotonic()
 
+    def wait_until_quiet(self):
+        while select.select([self._master], [], [], 1)[0]:
+            os.read(self._master, 65536)
+
     def cpu(self):
         return sum(self.process.cpu_times()[:2])
 
@@ -90,7 +90,7 @@ class Session:
 def run():
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        return [*launches(root / "launch"), *stream(root / "stream"), generation(root / "engine")]
+        return [*launches(root / "launch"), *stream(root / "stream"), generation()]
 
 
 def bare_launch():
@@ -142,37 +142,24 @@ def stream(root):
     yield at_most("Delay of the last token, against 0.1 s", late / 0.1, 1, f"{late * 1000:.0f} ms")
 
 
-def generation(root):
-    """The same engine, prompt and greedy reply, timed by the engine in both cases."""
-    home, question = Home.under(root), "Write a long story about a lighthouse."
+def generation():
     flags = ["--model", starter_model(), "--temperature", "0", "--max-tokens", str(GENERATED)]
-    ours, plain = [], []
-    try:
-        with Session([*KVCHAT, *flags], root) as session, Store(home) as store:
-            session.wait_for("CPU")
-            for turn in range(3):
-                session.send("/retry\r" if turn else f"{question}\r")
-                session.wait_for("first token")
-                session.wait_for("● saved")
-                ours.append(store.load(store.latest()).messages[-1].run.tokens_per_second)
-                plain.append(plain_speed(read_state(RunFolder(home.run)), question))
-    finally:
-        environment = os.environ | {"KVCHAT_HOME": str(root)}
-        subprocess.run([*KVCHAT, "engine", "stop"], env=environment, capture_output=True)
-    through, direct = statistics.median(ours), statistics.median(plain)
-    what = "Tokens a second through the interface, against plain HTTP"
-    detail = f"{through:.0f} against {direct:.0f}, SmolLM2 on the CPU"
-    return at_least(what, through / direct, 0.9, detail)
 
+    def retry():
+        session.send("/retry\r")
+        session.wait_until_quiet()
+        return store.load(store.latest()).messages[-1].run.tokens_per_second
 
-def plain_speed(engine, question):
-    body = {"messages": [{"role": "user", "content": question}], "stream": True}
-    body |= {"temperature": 0, "max_tokens": GENERATED}
-    options = {"headers": {"Authorization": f"Bearer {engine.key}"}, "trust_env": False}
-    url = f"{engine.url}/v1/chat/completions"
-    with httpx.stream("POST", url, json=body, timeout=120, **options) as response:
-        timed = [line for line in response.iter_lines() if '"timings"' in line]
-    return json.loads(timed[-1].removeprefix("data: "))["timings"]["predicted_per_second"]
+    with (
+        fresh_home() as home,
+        Session([*KVCHAT, *flags], home.data.parent) as session,
+        Store(home) as store,
+    ):
+        session.wait_for("CPU")
+        session.send(f"{STORY}\r")
+        session.wait_until_quiet()
+        what = "Tokens a second through the interface, against plain"
+        return paired_speeds(what, retry, home, 0.9)
 
 
 def prose(chance, words):

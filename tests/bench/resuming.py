@@ -102,7 +102,7 @@ def hybrid_branch():
 
 
 def live_turn():
-    history, model = exchanges(24, 156), starter_model()
+    history, model = exchanges(24, 158), starter_model()
     with fresh_home() as home, Session(home, settings(model)) as session, Plain(model) as plain:
         session.write(*history)
         session.chat.warm()
