@@ -38,6 +38,7 @@ Remap a key by its id under `[keys]` in [config.toml](configuration.md#keys).
 
 CHAT and MESSAGE accept a unique prefix of an id. Results go to stdout, and progress and notices to
 stderr. The exit status is 0, 1 for a failure, 2 for wrong usage, or 130 for an interrupt.
+[JSON output](json.md) lists the fields that `--json` prints.
 
 {command_line}
 """
