@@ -118,6 +118,7 @@ class Backend:
 
     def finish_saves(self) -> None:
         self._cache.packer.finish()
+        self._cache.unpacker.finish()
 
     def close(self) -> None:
         try:

@@ -16,6 +16,7 @@ class Unpacker:
         self._store = store
         self._thread = ThreadPoolExecutor(1, "kvchat-unpacker")
         self._ahead: dict[int, tuple[Path, Future[Tokens]]] = {}
+        self._freeing: Future[None] | None = None
 
     @contextmanager
     def ahead(self, checkpoint: Checkpoint | None, staging: Staging) -> Iterator[None]:
@@ -39,4 +40,10 @@ class Unpacker:
         try:
             yield file, early[1].result() if early else self._store.fetch(checkpoint, file)
         finally:
-            discard(file)
+            # Freeing a large file takes long enough to delay the first token.
+            self._freeing = self._thread.submit(discard, file)
+
+    def finish(self) -> None:
+        """Wait until the states that the engine has read are gone."""
+        if self._freeing:
+            self._freeing.result()

@@ -79,6 +79,15 @@ def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
     return Plan("restore", checkpoint.shared) if worthwhile else slot
 
 
+def is_chance_match(checkpoint: Checkpoint, boundary: int, wanted: int) -> bool:
+    """Whether a sibling's state leads only because its message opens with the same few tokens.
+
+    The boundary's own state is then better: it is smaller, and may be unpacked already.
+    """
+    parts_early = checkpoint.shared < min(checkpoint.length, wanted)
+    return parts_early and 0 < checkpoint.shared - boundary <= NEGLIGIBLE // 2 and boundary > 0
+
+
 def retry_points(prompt: Tokens, next_boundary: Tokens, slides: bool) -> list[int]:
     """How much of an answered prompt to save, for retries and for the boundary to build on."""
     common = min(common_length(prompt, next_boundary), len(prompt) - 1)

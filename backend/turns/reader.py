@@ -10,7 +10,16 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.records import THINNED, CacheError, Checkpoint, Place
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.tokens import Tokens
-from kvchat.backend.turns.plan import COLD, NEGLIGIBLE, Held, Plan, choose, from_slot, step_size
+from kvchat.backend.turns.plan import (
+    COLD,
+    NEGLIGIBLE,
+    Held,
+    Plan,
+    choose,
+    from_slot,
+    is_chance_match,
+    step_size,
+)
 from kvchat.backend.turns.pool import Lease
 from kvchat.backend.turns.shelf import Shelf, save_unsaved
 
@@ -74,6 +83,8 @@ class Reader:
         self.shelf.cache.packer.wait_for(space, self._owner, target, slot.position, self._cancel)
         longest = self.lease.cells if self.lease.engine.slots > 1 else None
         checkpoint = self.shelf.best(self._owner, target, longest)
+        if checkpoint and is_chance_match(checkpoint, boundary, len(target)):
+            checkpoint = self.shelf.best(self._owner, target[:boundary], longest)
         if self.shelf.exact and checkpoint and checkpoint.shared > slot.position:
             slot = COLD
         return choose(slot, checkpoint, boundary), checkpoint

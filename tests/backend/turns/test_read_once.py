@@ -270,7 +270,8 @@ def test_costs_are_right_again_after_the_cache_is_cleared_and_warmed(home):
         assert {cost.tokens for cost in session.chat.branch_costs().values()} == {0}
 
 
-def test_a_checkpoint_is_unpacked_once_while_the_engine_loads(home, monkeypatch):
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_a_checkpoint_is_unpacked_once_while_the_engine_loads(home, monkeypatch, family):
     fetch, engines = CheckpointStore.fetch, []
 
     def watched(*arguments):
@@ -278,9 +279,12 @@ def test_a_checkpoint_is_unpacked_once_while_the_engine_loads(home, monkeypatch)
         engines.append(state and state.facts)
         return fetch(*arguments)
 
-    with Session(home, tiny()) as session:
+    with Session(home, tiny(family)) as session:
         session.talk(2)
+        fork = session.say("what").id
+        session.say("the cat")
         session.restart()
         monkeypatch.setattr(CheckpointStore, "fetch", watched)
-        assert_instant(session.chat.send("the dog"), "disk")
-        assert engines == [None] and not list((home.run / "staging").iterdir())
+        # Its sibling opens with the same word, which must not draw kvchat to that one's state.
+        assert_instant(session.chat.send("the dog", after=fork), "disk")
+    assert engines == [None] and not list((home.run / "staging").iterdir())
