@@ -23,7 +23,9 @@ from tests.support.chats import words
 from tests.support.engines import KEY, UserServer
 from tests.support.models import CACHE
 
-REPEATS, PAIRS = 7, 15
+REPEATS = 7
+# Two identical clients differ by about 9% in one pair, and the tightest target allows 3%.
+PAIRS = 45
 STORY, GENERATED = "Write a very long story about a lighthouse.", 200
 # The GPU check sets this to a home whose installed engine both sides should use.
 ENGINE_HOME = "BENCH_ENGINE_HOME"
@@ -104,7 +106,10 @@ class Plain(UserServer):
 
 def paired_speeds(what, generate, home, least):
     """A machine's speed drifts, so each reply is set beside a plain one from the same engine."""
-    pairs = [(generate(), plain_speed(running_engine(home))) for _ in range(PAIRS)]
+    pairs = []
+    for number in range(PAIRS):
+        plain_first = plain_speed(running_engine(home)) if number % 2 else None
+        pairs.append((generate(), plain_first or plain_speed(running_engine(home))))
     low, middle, high = quantiles(ours / plain for ours, plain in pairs)
     ours, plain = (median(speeds) for speeds in zip(*pairs, strict=True))
     detail = f"{ours:.0f} against {plain:.0f}; SmolLM2; quartiles {low:.2f} and {high:.2f}"
