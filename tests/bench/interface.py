@@ -19,7 +19,7 @@ import psutil
 from kvchat.backend.home import Home
 from kvchat.sessions.model import Chat, ChatRecord, Message
 from kvchat.sessions.store.chats import Store
-from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, paired_speeds
+from tests.bench.harness import GENERATED, PAIRS, REPEATS, STORY, fresh_home, paired_speeds
 from tests.bench.report import at_most
 from tests.support.models import starter_model
 from tests.support.scripted import ScriptedServer, tokens_of
@@ -114,7 +114,7 @@ def launches(root):
         ours = [*KVCHAT, "--url", server.url]
         rounds = [
             (launch(BARE, root), launch(ours, root), launch([*ours, "-c"], root, LAST))
-            for _ in range(REPEATS)
+            for _ in range(PAIRS)
         ]
     bare, empty, long = (
         [statistics.median(values) for values in zip(*samples, strict=True)]
