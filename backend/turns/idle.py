@@ -21,6 +21,7 @@ from kvchat.backend.turns.stream import Overrun
 from kvchat.backend.turns.thread import Thread
 
 _STEP_SECONDS = 1.0
+_POLL_SECONDS = 0.01
 # A save that holds the slot longer than this waits until the user is idle.
 _SLOW_SAVE_SECONDS = 0.5
 _UNFINISHED_LINE = 500
@@ -108,8 +109,10 @@ class Idle:
 
     def conclude(self) -> None:
         """Wait for the last save to be packed, and tell how things stand."""
-        while self.saving and wait([self.saving], timeout=0.05).not_done:
+        while self.saving and not self.saving.done():
+            # Checked first: a message may have been waiting since the engine began to write.
             self._cancel.check()
+            wait([self.saving], timeout=_POLL_SECONDS)
         tally, shelf = self._tally, self.shelf
         if self._errand.depth == "fill":
             shelf.cache.packer.finish()

@@ -17,7 +17,7 @@ from kvchat.backend.tokens import as_tokens
 from kvchat.backend.turns.shelf import space_of
 from kvchat.backend.units import format_bytes
 from kvchat.sessions.settings import ChatSettings
-from tests.bench.harness import first_token, fresh_home, ms, question
+from tests.bench.harness import REPEATS, first_token, fresh_home, ms, question
 from tests.bench.report import at_most
 from tests.support.chats import Session, words
 from tests.support.models import starter_model, wide_model
@@ -55,7 +55,7 @@ def disk():
 def sending_during_a_save(session):
     chat, waits, writes, quiet = session.chat, [], [], []
     with ThreadPoolExecutor() as pool:
-        for number in range(3):
+        for number in range(REPEATS):
             quiet.append(first_token(chat, question(number))[0])
             saving = threading.Event()
             work = pool.submit(chat.save, lambda e, s=saving: isinstance(e, SaveState) and s.set())
@@ -67,10 +67,11 @@ def sending_during_a_save(session):
                 session.workspace.checkpoints.marks.pace(latest(session)[1]).saved_seconds
             )
             chat.save()
-    extra = median(waits) - median(quiet)
-    detail = f"{ms(extra)} more than a turn with no save, against {ms(median(writes))}"
+    extra = [wait - median(quiet) for wait in waits]
+    ratio = median(waited / write for waited, write in zip(extra, writes, strict=True))
+    detail = f"{ms(median(extra))} more than a turn with no save, against {ms(median(writes))}"
     what = "Wait of a message sent 50 ms into the save of 1 GB, against the engine's own write"
-    return at_most(what, extra / median(writes), 1, detail)
+    return at_most(what, ratio, 1, detail)
 
 
 def copying(session):
