@@ -22,6 +22,10 @@ from tests.bench.report import at_most
 from tests.support.chats import Session, words
 from tests.support.models import starter_model, wide_model
 
+# Each kind runs back to back and its first time is left out: in a virtual machine, whoever first
+# touches memory that has lain idle pays several times the copy itself.
+COPIES = 6
+
 
 def run():
     yield disk()
@@ -87,24 +91,27 @@ def copying(session):
             yield
         times.setdefault(name, []).append(time.monotonic() - began)
 
-    for _ in range(3):
-        with staging.file(checkpoint.size) as state:
-            with timed("restore"):
-                store.fetch(checkpoint, state)
+    for _ in range(COPIES):
+        with staging.file(checkpoint.size) as state, timed("restore"):
+            store.fetch(checkpoint, state)
+    with staging.file(checkpoint.size) as state:
+        store.fetch(checkpoint, state)
+        for _ in range(COPIES):
             store.clear()
             with timed("store"):
                 store.add(space, Place("bench", "", ""), tokens, state, cut(state, size))
+        for _ in range(COPIES):
+            on_disk.unlink(missing_ok=True)
             with timed("copy out"):
                 shutil.copyfile(state, on_disk)
+    for _ in range(COPIES):
         with staging.file(checkpoint.size) as state, timed("copy in"):
             shutil.copyfile(on_disk, state)
-        on_disk.unlink()
-        checkpoint = store.best(space, "", tokens)
     for verb, ours, plain in (
         ("Storing", "store", "copy out"),
         ("Restoring", "restore", "copy in"),
     ):
-        mine, copy = median(times[ours]), median(times[plain])
+        mine, copy = median(times[ours][1:]), median(times[plain][1:])
         what = f"{verb} a state of {format_bytes(checkpoint.size)}, against a plain copy"
         yield at_most(what, mine / copy, 2.5, f"{mine:.2f} s against {copy:.2f} s")
     yield at_most(
