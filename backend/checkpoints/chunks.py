@@ -1,6 +1,8 @@
 """Cutting a state where its content says, so that what two states share is cut alike."""
 
+import os
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,10 @@ from kvchat.backend.tokens import Tokens, token_digest
 
 _DIGEST_BYTES = 16
 _ROWS_A_CHUNK = 24
+_CHUNKS_A_SPAN = 512
+_MOST_THREADS = 4
+# With smaller chunks, threads spend their gain in waiting for Python's lock.
+_THREADED_CHUNK_BYTES = 32768
 
 
 class Piece(NamedTuple):
@@ -27,14 +33,34 @@ def chunk_size(row_bytes: int | None) -> int:
 
 
 def cut(path: Path, size: int, pause: Callable[[], None] = lambda: None) -> list[Piece]:
-    from pyfastcdc import FastCDC
+    """A piece depends only on where it starts, so spans are cut side by side and then joined."""
+    total = path.stat().st_size
+    span = size * _CHUNKS_A_SPAN
 
-    pieces = []
-    with path.open("rb", buffering=0) as file:
-        for chunk in FastCDC(size).cut_stream(file):
-            pieces.append(Piece(digest(chunk.data), chunk.offset, chunk.length))
-            pause()
-    return pieces
+    def cut_span(start: int, end: int) -> list[Piece]:
+        from pyfastcdc import FastCDC
+
+        pieces = []
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            for chunk in FastCDC(size).cut_stream(file):
+                pieces.append(Piece(digest(chunk.data), start + chunk.offset, chunk.length))
+                pause()
+                if pieces[-1].start + chunk.length >= end:
+                    break
+        return pieces
+
+    if total <= span or size < _THREADED_CHUNK_BYTES:
+        return cut_span(0, total)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS)) as pool:
+        spans = pool.map(lambda start: cut_span(start, start + span), range(0, total, span))
+        by_start = {piece.start: piece for pieces in spans for piece in pieces}
+    joined, start = [], 0
+    while start < total:
+        # A span begins in the middle of a piece, and takes a few to fall into step.
+        joined.append(by_start.get(start) or cut_span(start, start)[0])
+        start += joined[-1].length
+    return joined
 
 
 def digest(data: bytes | memoryview) -> bytes:
