@@ -22,7 +22,7 @@ BEFORE = [
     "What language is this?",
     "Name three things that Python is used for, as a short list.",
 ]
-AFTER = "Write a Python function that reverses a string."
+AFTER = "Show a two-line Python function that adds two numbers."
 FONTS = "Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 
 
