@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import asdict, replace
+from functools import cache
+from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
@@ -83,10 +85,14 @@ class LocalEngines:
             # Only the projector differs. With a shorter context, `serve` would replace it again.
             spec = replace(spec, target=replace(spec.target, largest_context=True))
         with drain(self._run.slots / state.instance, state.slots) if state else nullcontext():
-            if state and state.facts and (model := known_model(self._home, Path(state.model))):
-                self._save_slots(self._handle(model, state, state.facts))
+            if state and state.kvchat_version == _kvchat_version():
+                self._save_before_stopping(state)
             stop_engine(self._home)
         return self._start(spec, report, cancel, avoid_gpu)
+
+    def _save_before_stopping(self, state: EngineState) -> None:
+        if state.facts and (model := known_model(self._home, Path(state.model))):
+            self._save_slots(self._handle(model, state, state.facts))
 
     def _await_answer(self, spec: EngineSpec) -> None:
         """A frozen engine takes requests and never answers, so say that before sending any."""
@@ -127,7 +133,7 @@ class LocalEngines:
             slots=settings.slots,
             draft_tokens=0 if settings.speculation == "off" else settings.draft_tokens,
             batch_size=batch_size(spec, launch),
-            lock_layout=2,
+            kvchat_version=_kvchat_version(),
         )
         slots = private_folder(self._run.staging)
         job = {
@@ -229,7 +235,7 @@ class LocalEngines:
 
 def _serves(state: EngineState, spec: EngineSpec) -> bool:
     """A chat without images shares an engine that has a projector, unless that stops its saves."""
-    if state.signature != spec.signature:
+    if state.kvchat_version != _kvchat_version() or state.signature != spec.signature:
         return False
     wants_more = spec.target.largest_context and not (state.largest_context or spec.target.ctx_size)
     # A chat's context is already the largest, unless the usual limit cut it.
@@ -238,6 +244,12 @@ def _serves(state: EngineState, spec: EngineSpec) -> bool:
     if spec.projector or state.projector is None:
         return state.projector == (spec.projector and spec.projector.digest)
     return state.facts is not None and state.facts.can_save
+
+
+@cache
+def _kvchat_version() -> str:
+    """Read once, so that a process that outlives an upgrade keeps the version of its own code."""
+    return installed_version("kvchat")
 
 
 def _free_port() -> int:

@@ -79,8 +79,8 @@ class EngineState:
     slots: int
     batch_size: int
     draft_tokens: int
-    # Where the locks lie. A kvchat with another layout replaces the engine, and never shares it.
-    lock_layout: int
+    # Another version of kvchat may keep other locks and records, so it replaces the engine.
+    kvchat_version: str
     supervisor_pid: int = 0
     pid: int = 0
     facts: EngineFacts | None = None

@@ -342,18 +342,6 @@ class Store:
                 values["active_message_id"] = branch.leaf_before
             chat_rows.change(connection, chat_id, values)
 
-    def delete_messages(
-        self, chat_id: str, ids: Sequence[str], active_message_id: str | None
-    ) -> None:
-        """Delete these messages and all below them, and move the active leaf."""
-        with self._database.write(flush=True) as connection:
-            chat_rows.change(connection, chat_id, {"active_message_id": active_message_id})
-            removed = self._remove(connection, chat_id, ids)
-            if active_message_id is not None:
-                message_rows.require(connection, chat_id, active_message_id)
-        self._deleted_keys.setdefault(chat_id, {}).update(removed)
-        self._scrub_if_quick()
-
     def delete_chat(self, chat_id: str) -> ChatRecord:
         """Returns all that was deleted, for `restore_chat`."""
         with self._database.write(flush=True) as connection:

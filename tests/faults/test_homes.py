@@ -5,6 +5,8 @@ import shutil
 import stat
 from contextlib import ExitStack
 
+import pytest
+
 from kvchat.backend.engine.state import RunFolder, running_engine, stop_engine
 from kvchat.backend.home import Home
 from kvchat.sessions.store.chats import Store
@@ -77,11 +79,12 @@ def test_an_idle_engine_ends_and_takes_its_files_along(home, monkeypatch):
     assert staged_files(home) == []
 
 
-def test_an_engine_whose_state_file_cannot_be_read_is_replaced(home):
+@pytest.mark.parametrize("change", [{"kvchat_version": "0.2.9"}, {"an_unknown_field": 1}])
+def test_the_engine_of_another_version_of_kvchat_is_replaced(home, change):
     with Session(home, tiny()) as session:
         session.say()
     old, file = running_engine(home), RunFolder(home.run).state
     # As after an upgrade of kvchat while its engine was up.
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"from_another_version": 1}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
     run("ask", "more", "--chat", session.chat.chat.id, timeout=40)
     assert is_gone(old.pid)

@@ -1,4 +1,4 @@
-"""What 0.1.0 offered is still there. Additions are free."""
+"""What the manuals of 0.1.0 and 0.2.0 show is still there. All else is free to change."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from tests.support.surface import describe
 from tests.tui.cli.test_json import documented
 
-RELEASED = json.loads((Path(__file__).parent / "fixtures" / "surface-0.1.0.json").read_text())
+RELEASED = json.loads((Path(__file__).parent / "fixtures" / "documented-surface.json").read_text())
 
 
 def breaks_callers(old, new):
@@ -22,7 +22,7 @@ def breaks_callers(old, new):
     )
 
 
-def test_every_released_name_and_signature_is_kept(home):
+def test_every_documented_name_and_signature_is_kept(home):
     now = describe(home)
     missing = {
         owner: set(names.split()) - set(now["members"].get(owner, ()))

@@ -1,38 +1,37 @@
 """Describes what programs and config files can rely on, as lists of words by name.
 
-`tests/sessions/fixtures/surface-0.1.0.json` is this description of the first release.
+`tests/sessions/fixtures/documented-surface.json` is the part of it that the manuals of 0.1.0 and
+0.2.0 show. Everything else may change freely.
 """
 
 import inspect
 import io
-from dataclasses import fields, is_dataclass
+from dataclasses import fields
 from enum import Enum
 
 import click
+from PIL import Image
 
 import kvchat.sessions as api
+from kvchat.sessions.settings.config import NAMED_SECTIONS, SECTIONS
 from kvchat.tui.cli.main import kvchat
 from kvchat.tui.commands.registry import COMMANDS
 from kvchat.tui.keys import key_sections
 from tests.support.scripted import ScriptedServer
 
-# Undocumented wiring between modules, which was never promised.
-WIRING = {"thread", "target", "add", "stream", "finish", "update", "prepare", "read_ahead"}
-WIRING |= {"start_engine", "backend", "checkpoints", "add_fork"}
-
 
 def describe(home):
-    members, signatures = {"kvchat.sessions": sorted(api.__all__)}, {}
+    members = {"kvchat.sessions": sorted(api.__all__)}
+    signatures = {"image_attachment": _parameters(api.image_attachment)}
     for name, value in _public_objects(home).items():
-        inherited = dir(Exception) if isinstance(value, Exception) else ()
-        exempt = WIRING if name in ("Workspace", "Conversation") else ()
-        hidden = {*inherited, *exempt}
-        members[name] = [m for m in dir(value) if _is_public(m) and m not in hidden]
+        members[name] = [member for member in dir(value) if _is_public(member)]
         for member in members[name]:
             if inspect.isfunction(function := getattr(type(value), member, None)):
                 signatures[f"{name}.{member}"] = _parameters(function)[1:]
-        if name in api.__all__ and name != "Cancelled":
+        if name in ("Workspace", "ChatSettings", "ChatFilter", "Attachment"):
             signatures[name] = _parameters(type(value))
+    for name, section in {"chat": api.ChatSettings, **SECTIONS, **NAMED_SECTIONS}.items():
+        members[f"settings [{name}]"] = [each.name for each in fields(section)]
     keys = [binding.id for section in key_sections().values() for binding in section]
     members |= {"slash commands": sorted(COMMANDS), "key ids": sorted(keys)}
     members |= dict(_commands(click.Context(kvchat, info_name="kvchat")))
@@ -40,36 +39,26 @@ def describe(home):
 
 
 def _public_objects(home):
-    """An instance of each public class, and of all that their members return."""
-    home.config.mkdir(parents=True)
-    home.config_file.write_text('[servers.mine]\nurl = "http://127.0.0.1:9"')
+    """An instance of each documented class, obtained as a program would obtain it."""
     export = b'{"messages": [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls":'
     export += b' [{"id": "c", "function": {"name": "look", "arguments": "{}"}}]}]}'
+    picture = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(picture, "PNG")
     with ScriptedServer() as server, api.Workspace(home) as workspace:
         chat = workspace.new_chat(api.ChatSettings(url=server.url))
         reply = chat.send("hello")
-        imported = workspace.import_files([io.BytesIO(export)])
-        config = workspace.config
-        instances = [workspace, chat, chat.chat, chat.tree, chat.settings, reply, reply.run]
-        instances += [reply.run.counts, api.Attachment("", ""), api.Delta(), api.Cancelled()]
+        imported = workspace.open_chat(workspace.import_files([io.BytesIO(export)]).chat_ids[0])
+        instances = [workspace, chat, chat.chat, chat.tree, reply, reply.run, reply.run.counts]
+        instances += [api.ChatSettings(), api.ChatFilter(), api.Attachment("", ""), api.Delta()]
         instances += [api.KvchatError(""), api.ContextOverflow(2, 1)]
         instances += [workspace.store.list_chats()[0], workspace.store.search("hello")[0]]
-        sections = {f.name: getattr(config, f.name) for f in fields(config)}
         return {
             **{type(each).__name__: each for each in instances},
-            **{f"config.{name}": each for name, each in sections.items() if is_dataclass(each)},
-            "config.servers": config.servers["mine"],
-            "Workspace.activities": workspace.activities,
-            "Workspace.config": config,
-            "Workspace.home": workspace.home,
             "Workspace.store": workspace.store,
-            "Workspace.cache_stats()": workspace.cache_stats(),
-            "Workspace.import_files()": imported,
-            "Message.tool_calls": workspace.open_chat(imported.chat_ids[0]).leaf.tool_calls[0],
-            "Conversation.warm()": chat.warm(),
-            "Conversation.cost_of()": chat.cost_of(),
-            "Conversation.replay()": chat.replay()[0],
-            "Workspace.delete_chat()": workspace.delete_chat(chat.chat.id),
+            "Conversation.tools": chat.tools,
+            "Permission": api.Permission,
+            "Message.tool_calls": imported.leaf.tool_calls[0],
+            "Attachment.image": api.image_attachment("a.png", picture.getvalue()).image,
         }
 
 

@@ -98,7 +98,7 @@ def test_a_reply_streams_then_finishes_with_its_label(store):
 def test_a_reply_deleted_while_it_streams_stays_deleted(store):
     store.add_chat(chain("a"))
     store.add_messages("chat", [STREAMING])
-    store.delete_messages("chat", ["r"], "m0")
+    store.delete_branch("chat", "r")
     with pytest.raises(NotFound, match="deleted in another terminal"):
         store.finish_message("chat", replace(STREAMING, text="b", status="done"))
     assert len(store.load("chat").messages) == 1
@@ -133,7 +133,7 @@ def test_an_owner_is_not_its_pid(home, store):
 def test_a_branch_that_is_put_back_keeps_its_place(store):
     store.add_chat(record := full_record())
     branch = [each for each in record.messages if each.id in ("a1", "t1", "a2", "s1", "q2")]
-    store.delete_messages(record.chat.id, ["a1"], "a3")
+    store.delete_branch(record.chat.id, "a1")
     assert [each.id for each in store.load(record.chat.id).messages] == ["q1", "a3", "y1", "a4"]
     store.add_messages(record.chat.id, branch)
     assert store.load(record.chat.id).messages == record.messages
@@ -175,7 +175,7 @@ def test_recent_inputs_are_the_users_newest_first(store):
 def test_a_chain_100_000_deep_can_be_cut_and_deleted(home):
     store = Store(home, tidy=False)
     store.add_chat(chain(*[""] * 100_000))
-    store.delete_messages("chat", ["m1500"], "m1499")
+    store.delete_branch("chat", "m1500")
     assert store.list_chats()[0].message_count == 1500
     store.delete_chat("chat")
     assert store.chat_ids() == set()

@@ -230,7 +230,7 @@ def test_deleted_text_leaves_every_file_while_others_have_it_open(home, planted)
 
 def test_a_deleted_branch_leaves_every_file(home, store):
     store.add_chat(chain("kept", SECRET, "below"))
-    store.delete_messages("chat", ["m1"], "m0")
+    store.delete_branch("chat", "m1")
     assert files_holding(home.data, SECRET[2:]) == []
 
 

@@ -87,6 +87,6 @@ def test_a_snippet_is_one_line_around_the_match(store):
 def test_the_index_follows_changes_and_the_limit_holds(store):
     store.add_chat(record := chain(*["same"] * 5))
     store.finish_message("chat", replace(record.messages[1], text="other"))
-    store.delete_messages("chat", ["m4"], None)
+    store.delete_branch("chat", "m4")
     assert [hit.message_id for hit in store.search("same")] == ["m3", "m2", "m0"]
     assert len(store.search("same", limit=2)) == 2
