@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from kvchat.backend.home import Home
 from kvchat.sessions.settings.validation import unknown_name
 from kvchat.sessions.tools.files import FILES, FileTools
-from kvchat.sessions.tools.mcp_config import read_servers, server_config
+from kvchat.sessions.tools.mcp_config import ServerConfig, read_servers, server_config
 from kvchat.sessions.tools.toolset import ToolError, ToolSet
 
 if TYPE_CHECKING:
@@ -20,8 +20,8 @@ class ToolCatalogue:
 
     def __init__(self, home: Home) -> None:
         self._home = home
-        # Each with the entry of mcp.json that it was started from.
-        self._servers: dict[str, tuple[object, McpServer]] = {}
+        # Each with the settings that it was started with.
+        self._servers: dict[str, tuple[ServerConfig, McpServer]] = {}
         self._guard = threading.Lock()
 
     def names(self) -> list[str]:
@@ -44,12 +44,12 @@ class ToolCatalogue:
         from kvchat.sessions.tools.mcp_server import McpServer
 
         with self._guard:
-            entry, server = self._servers.get(name, (None, None))
-            if server is None or entry != entries[name]:
+            started_with, server = self._servers.get(name, (None, None))
+            if server is None or started_with != config:
                 if server:
                     server.close()
                 server = McpServer(name, config, self._home.logs)
-                self._servers[name] = entries[name], server
+                self._servers[name] = config, server
             return server
 
     def close(self) -> None:

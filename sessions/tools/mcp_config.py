@@ -1,21 +1,20 @@
 """`mcp.json`, in the format that other MCP clients use."""
 
+import io
 import json
 import os
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import parse_qsl, urlsplit
+from urllib.parse import urlsplit
 
-from kvchat.backend.errors import ConfigError
+from kvchat.backend.errors import ConfigError, KvchatError
 
 _SHAPE = 'Write {"mcpServers": {NAME: {"command": …, "args": […]} or {"url": …}}}.'
-_VARIABLE = re.compile(r"\$\{(?:env:)?([^}]*?)(?::-([^}]*))?\}")
-_SECRET_NAME = re.compile("key|token|secret|pass|auth|credential|cookie", re.IGNORECASE)
-# The password in an address, or a whole value that is long and mixes letters with digits.
-_SECRET_PART = re.compile(r"://[^/:@]*:([^/@]+)@|^((?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,})$")
-# Hiding a shorter value would damage ordinary text.
-_SHORTEST_SECRET = 6
+# `${NAME}`, `${env:NAME}` or `${NAME:-default}`. The default may hold another variable.
+_VARIABLE = re.compile(r"\$\{(env:)?([^}]*?)(?::-((?:\$\{[^}]*\}|[^}])*))?\}")
+# As a shell reads it: a `~` that begins a path, alone or after `--option=`.
+_HOME_PREFIX = re.compile(r"^([\w-]+=)?~(?=/|$)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,20 +27,8 @@ class ServerConfig:
     cwd: str | None = None
     url: str = ""
     headers: dict[str, str] = field(default_factory=dict)
-
-    def secrets(self) -> list[str]:
-        """The values to keep out of results, errors and logs, the longest first."""
-        named = [*self.env.items(), *self.headers.items(), *parse_qsl(urlsplit(self.url).query)]
-        flags = [("", each) for each in self.args]
-        flags += zip(self.args, self.args[1:], strict=False)
-        flags += [each.partition("=")[::2] for each in self.args]
-        named += [(flag, value) for flag, value in flags if flag[:1] in ("", "-")]
-        found = {value for name, value in named if _SECRET_NAME.search(name)}
-        # The token of "Bearer TOKEN" may be quoted alone.
-        found |= {value.rpartition(" ")[2] for value in found}
-        for value in (self.url, *self.url.split("/")[3:], *(value for _, value in named)):
-            found |= {match[1] or match[2] for match in _SECRET_PART.finditer(value)}
-        return sorted((s for s in found if len(s) >= _SHORTEST_SECRET), key=len, reverse=True)
+    # The environment variables that were filled in. Their names tell which values are secrets.
+    variables: dict[str, str] = field(default_factory=dict)
 
 
 def read_servers(path: Path) -> dict[str, object]:
@@ -72,19 +59,27 @@ def server_config(name: str, entry: object) -> ServerConfig:
             raise ValueError("uses the old SSE transport, where kvchat needs streamable HTTP")
         if not isinstance(args := entry.get("args") or [], list):
             raise ValueError("has args that are not a list")
+        values = _Values()
+        env = _read_env_file(name, values.expand(entry.get("envFile") or ""))
         config = ServerConfig(
-            command=_expanded(entry.get("command") or ""),
-            args=tuple(map(_expanded, args)),
-            env=_texts(entry.get("env")),
-            cwd=_expanded(entry.get("cwd") or "") or None,
-            url=_expanded(entry.get("url") or entry.get("serverUrl") or ""),
-            headers=_texts(entry.get("headers")),
+            command=values.expand(entry.get("command") or ""),
+            args=tuple(map(values.expand, args)),
+            env=env | values.expand_table(entry.get("env")),
+            cwd=values.expand(entry.get("cwd") or "") or None,
+            url=values.expand(entry.get("url") or entry.get("serverUrl") or ""),
+            headers=values.expand_table(entry.get("headers")),
+            variables=values.variables,
         )
         if not (config.command or urlsplit(config.url).scheme in ("http", "https")):
             raise ValueError("has neither a command nor an HTTP url")
     except KeyError as error:
         problem = f"The server {name} of mcp.json needs the variable {error.args[0]}."
-        raise ConfigError(problem, "Set it in the environment.") from None
+        next_step = "Set it in the environment."
+        if ":" in error.args[0]:
+            next_step = (
+                "Only VS Code can ask for that. Write ${NAME}, and set NAME in the environment."
+            )
+        raise ConfigError(problem, next_step) from None
     except ValueError as error:
         raise ConfigError(f"The server {name} of mcp.json {error}.", _SHAPE) from None
     return config
@@ -94,18 +89,64 @@ def _is_disabled(entry: object) -> bool:
     return isinstance(entry, dict) and entry.get("disabled") is True
 
 
-def _texts(table: object) -> dict[str, str]:
-    if not isinstance(table := table or {}, dict):
-        raise ValueError("has env or headers that are not an object")
-    return {name: _expanded(value) for name, value in table.items()}
+class _Values:
+    """Turns the values of one entry into text, and records the environment variables used."""
+
+    def __init__(self) -> None:
+        self.variables: dict[str, str] = {}
+
+    def expand_table(self, table: object) -> dict[str, str]:
+        if not isinstance(table := table or {}, dict):
+            raise ValueError("has env or headers that are not an object")
+        return {name: self.expand(value) for name, value in table.items()}
+
+    def expand(self, value: object) -> str:
+        """Fills in `~` and variables. Raises KeyError for a variable that has no value."""
+        if isinstance(value, list | dict):
+            raise ValueError("has a list or object where text belongs")
+        if not isinstance(value, str):
+            return json.dumps(value)
+        return _VARIABLE.sub(self._fill, _HOME_PREFIX.sub(r"\1${userHome}", value))
+
+    def _fill(self, match: re.Match[str]) -> str:
+        env_prefix, name, default = match.groups()
+        if not env_prefix and (value := _editor_variable(name)) is not None:
+            return value
+        if default is not None and not os.environ.get(name):
+            return self.expand(default)
+        self.variables[name] = os.environ[name]
+        return self.variables[name]
 
 
-def _expanded(value: object) -> str:
-    """Fills in `${NAME}`, `${env:NAME}` and `${NAME:-default}`."""
+def _editor_variable(name: str) -> str | None:
+    """The variables that VS Code defines. Its workspace is kvchat's working folder."""
+    match name:
+        case "userHome":
+            return str(Path.home())
+        case "workspaceFolder" | "workspaceRoot" | "cwd":
+            return str(Path.cwd())
+        case "workspaceFolderBasename" | "workspaceRootFolderName":
+            return Path.cwd().name
+        case "pathSeparator" | "/":
+            return os.sep
+    return None
 
-    def fill(match: re.Match[str]) -> str:
-        return os.environ[match[1]] if match[2] is None else os.environ.get(match[1], match[2])
 
-    if isinstance(value, list | dict):
-        raise ValueError("has a list or object where text belongs")
-    return _VARIABLE.sub(fill, value) if isinstance(value, str) else json.dumps(value)
+def _read_env_file(server_name: str, path: str) -> dict[str, str]:
+    if not path:
+        return {}
+    # These are imported late, since most runs start no server.
+    from dotenv import dotenv_values
+
+    from kvchat.sessions.decoding import decode_text
+
+    try:
+        text = decode_text(Path(path).read_bytes(), path).text
+    except (OSError, KvchatError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error.problem.rstrip(".")
+        raise ConfigError(
+            f"The server {server_name} of mcp.json cannot read its envFile {path}: {cause}.",
+            "Correct the file or its path. A relative path starts at the working folder.",
+        ) from None
+    values = dotenv_values(stream=io.StringIO(text), interpolate=False)
+    return {name: value for name, value in values.items() if value is not None}

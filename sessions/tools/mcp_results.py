@@ -3,10 +3,13 @@
 import base64
 import json
 import mimetypes
+import re
 
 from mcp import types
 
 from kvchat.sessions.tools.toolset import Media, ToolResult
+
+_TEXT_TYPE = re.compile(r"text/|application/(?:.*\+)?(?:json|xml|yaml)\b")
 
 
 def tool_result(result: types.CallToolResult) -> ToolResult:
@@ -28,9 +31,33 @@ def tool_result(result: types.CallToolResult) -> ToolResult:
                 texts.append(f"[Link to {name}: {uri}]")
             case types.ImageContent() | types.AudioContent() as encoded:
                 keep(encoded.mime_type, encoded.data)
+            case types.BlobResourceContents(uri=uri, mime_type=str(kind), blob=blob) if (
+                _TEXT_TYPE.match(kind)
+            ):
+                texts.append(f"[{uri}]\n{base64.b64decode(blob).decode(errors='replace')}")
             case types.BlobResourceContents(mime_type=media_type, blob=blob):
                 keep(media_type or "application/octet-stream", blob)
-    # Servers that send both repeat themselves.
-    if not texts and result.structured_content is not None:
+    if result.structured_content is not None and not _repeats_content(result, texts):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return ToolResult("\n".join(texts), bool(result.is_error), tuple(media))
+
+
+def _repeats_content(result: types.CallToolResult, texts: list[str]) -> bool:
+    """Whether the model learns all of the structured data from the other parts of the result."""
+    data = result.structured_content
+    parsed = [_parsed(text) for text in texts]
+    parts = [
+        each.model_dump(mode="json", by_alias=True, exclude_none=True) for each in result.content
+    ]
+    copies = [*texts, *parsed, "\n".join(texts), texts, parsed, parts]
+    # SDKs wrap a value that is not an object, as in {"result": [1, 2]}.
+    is_wrapper = isinstance(data, dict) and len(data) == 1
+    value = next(iter(data.values())) if is_wrapper else data
+    return bool(texts) and (data in copies or value in copies)
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

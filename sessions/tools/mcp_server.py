@@ -1,7 +1,6 @@
 """One MCP server, through the official SDK. Importing this takes about a second."""
 
 import asyncio
-import json
 import logging
 import os
 import re
@@ -16,22 +15,31 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-import httpx2
-from mcp import Client, MCPError, StdioServerParameters, stdio_client
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError
+from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
 
 from kvchat.backend.home import private_folder, private_opener
+from kvchat.backend.units import format_bytes
 from kvchat.sessions.chat.tools import Tool
 from kvchat.sessions.tools.mcp_config import ServerConfig
+from kvchat.sessions.tools.mcp_http import http_transport
 from kvchat.sessions.tools.mcp_results import tool_result
+from kvchat.sessions.tools.mcp_secrets import Secrets
+from kvchat.sessions.tools.mcp_supervisor import TOO_LARGE
 from kvchat.sessions.tools.toolset import Arguments, ToolError, ToolResult, new_tool
 
 T = TypeVar("T")
 
+# What a server may send. docs/tools.md states these limits.
+MAX_MESSAGE_BYTES = 16_000_000
+MAX_TOOLS = 1_000
+MAX_TOOL_LIST_CHARACTERS = 2_000_000
+MAX_LOG_LINE_CHARACTERS = 10_000
+
 _CLOSE_SECONDS = 6
-_CONNECT_SECONDS = 30
 _LARGEST_LOG = 1_000_000
+# Our own mark for a message over the limit, and httpx2's words for such an event in a stream.
+_TOO_LARGE_ERROR = re.compile(f"{TOO_LARGE}|Server-sent event exceeded")
 _SUPERVISOR = Path(__file__).with_name("mcp_supervisor.py")
 
 
@@ -39,6 +47,7 @@ class McpServer:
     """Owns a server's connection, and the thread that serves it.
 
     The server starts with the first request, and again with the first one after it has died.
+    If an HTTP server has forgotten the session, the request is sent again in a new session.
     """
 
     scope = ""
@@ -46,7 +55,7 @@ class McpServer:
     def __init__(self, name: str, config: ServerConfig, logs: Path) -> None:
         self.name = name
         self._config = config
-        self._secrets = config.secrets()
+        self._secrets = Secrets(config)
         self._log = logs / f"mcp-{re.sub(r'[^A-Za-z0-9_-]', '_', name)}.log"
         self._connection: asyncio.Task[None] | None = None
         self._client: asyncio.Future[Client] | None = None
@@ -60,7 +69,7 @@ class McpServer:
     def call(self, name: str, arguments: Arguments) -> Future[ToolResult]:
         async def call(client: Client) -> ToolResult:
             result = tool_result(await client.call_tool(name, dict(arguments)))
-            return replace(result, text=self._hidden(result.text))
+            return replace(result, text=self._secrets.hide(result.text))
 
         return self._submit(call)
 
@@ -80,10 +89,13 @@ class McpServer:
     def _submit(self, request: Callable[[Client], Awaitable[T]]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(self._attempt(request), self._loop)
 
-    async def _attempt(self, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def _attempt(
+        self, request: Callable[[Client], Awaitable[T]], may_resend: bool = True
+    ) -> T:
         if self._client is None or self._connection is None or self._connection.done():
             self._client = self._loop.create_future()
             self._connection = asyncio.create_task(self._stay_connected(self._client))
+        connection = self._connection
         try:
             # Shielded, so that a server that is slow to start is there for the next request.
             client = await asyncio.shield(self._client)
@@ -91,12 +103,29 @@ class McpServer:
             raise self._failure("could not be started or reached", error) from None
         try:
             return await request(client)
+        except ToolError:
+            raise
         except Exception as error:
             cause = _first_cause(error)
-            if isinstance(cause, MCPError) and not isinstance(cause, ConnectionClosedError):
-                raise ToolError(self._hidden(str(cause))) from None
+        if _TOO_LARGE_ERROR.search(str(cause)):
+            raise ToolError(
+                f"The server {self.name} answered with more than {format_bytes(MAX_MESSAGE_BYTES)},"
+                " which is the limit, so its answer was dropped.",
+                "Ask for less at a time.",
+            )
+        is_session_lost = isinstance(cause, SessionNotFoundError)
+        is_lost = is_session_lost or isinstance(cause, ConnectionClosedError)
+        if isinstance(cause, MCPError) and not is_lost:
+            raise ToolError(self._secrets.hide(str(cause)))
+        # Another chat's request may have made a new connection meanwhile, which must stay.
+        if connection is self._connection:
             await self._disconnect()
-            raise self._failure("failed, so the outcome is unknown", cause) from None
+        if not is_session_lost:
+            raise self._failure("failed, so the outcome is unknown", cause)
+        if not may_resend:
+            raise self._failure("refused its own new session", cause)
+        # The server refused the request without running it, so it cannot run twice.
+        return await self._attempt(request, may_resend=False)
 
     async def _stay_connected(self, connected: asyncio.Future[Client]) -> None:
         """The SDK must be entered and left by one task."""
@@ -124,43 +153,66 @@ class McpServer:
                 threading.Thread(target=self._copy_to_log, args=(reader,), daemon=True).start()
                 transport = stdio_client(parameters, stack.enter_context(os.fdopen(writer, "w")))
             else:
-                timeout = httpx2.Timeout(_CONNECT_SECONDS, read=None)
-                http = httpx2.AsyncClient(headers=config.headers, timeout=timeout)
-                await stack.enter_async_context(http)
-                transport = streamable_http_client(config.url, http_client=http)
-            yield await stack.enter_async_context(Client(transport, cache=None))
+                transport = http_transport(config, MAX_MESSAGE_BYTES)
+            # The SDK's check of a result against its schema would discard the result of a call
+            # that has run. It also lists the tools, and a lost session there would repeat the call.
+            client = Client(transport, cache=None, validate_tool_results=False)
+            yield await stack.enter_async_context(client)
 
     async def _list(self, client: Client) -> list[Tool]:
         tools: list[Tool] = []
-        cursors: list[str | None] = []
+        cursors: set[str | None] = set()
         cursor = None
         while cursor not in cursors:
-            cursors.append(cursor)
+            cursors.add(cursor)
             page = await client.list_tools(cursor=cursor)
             cursor = page.next_cursor
-            for each in page.tools:
-                # kvchat has no MCP "tasks", so a tool that needs them could only fail.
-                if not (each.execution and each.execution.task_support == "required"):
-                    tool = new_tool(self.name, each.name, each.description or "", each.input_schema)
-                    texts = self._hidden(tool.description), self._hidden(tool.parameters)
-                    tools.append(replace(tool, description=texts[0], parameters=texts[1]))
+            # kvchat has no MCP "tasks", so a tool that needs them could only fail.
+            tools += [
+                self._tool(each)
+                for each in page.tools
+                if not (each.execution and each.execution.task_support == "required")
+            ]
+            self._check_list_size(tools)
         return tools
+
+    def _tool(self, listed: types.Tool) -> Tool:
+        description = self._secrets.hide(listed.description or "")
+        schema = {key: self._secrets.hide_in_json(v) for key, v in listed.input_schema.items()}
+        return new_tool(self.name, listed.name, description, schema)
+
+    def _check_list_size(self, tools: list[Tool]) -> None:
+        characters = sum(len(each.name + each.description + each.parameters) for each in tools)
+        if len(tools) > MAX_TOOLS:
+            excess = f"{MAX_TOOLS:,} tools"
+        elif characters > MAX_TOOL_LIST_CHARACTERS:
+            excess = f"{MAX_TOOL_LIST_CHARACTERS:,} characters of tool definitions"
+        else:
+            return
+        raise ToolError(
+            f"The server {self.name} lists more than {excess}, which is the limit.",
+            "Set it up to offer fewer tools.",
+        )
 
     def _failure(self, what: str, error: BaseException) -> ToolError:
         cause = _first_cause(error)
-        detail = self._hidden(str(cause) or type(cause).__name__).rstrip(".")
+        detail = self._secrets.hide(str(cause) or type(cause).__name__).rstrip(".")
         self._write_log(f"kvchat: {detail}\n")
         return ToolError(f"The server {self.name} {what}: {detail}.", f"See {self._log}.")
 
-    def _hidden(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***").replace(json.dumps(secret)[1:-1], "***")
-        return text
-
     def _copy_to_log(self, reader: int) -> None:
+        """Copies the server's stderr. Of a very long line, only the start is kept."""
+        limit = MAX_LOG_LINE_CHARACTERS + self._secrets.max_length
         with os.fdopen(reader, encoding="utf-8", errors="replace") as output:
-            for line in output:
-                self._write_log(line)
+            while line := output.readline(limit):
+                if len(line) < limit or line.endswith("\n"):
+                    self._write_log(line)
+                    continue
+                # The piece may end in the first half of a secret, so that much is left off.
+                start = self._secrets.hide_in_log(line)[: -self._secrets.max_length or None]
+                self._write_log(f"{start} [kvchat cut this line]\n")
+                while line and not line.endswith("\n"):
+                    line = output.readline(limit)
 
     def _write_log(self, text: str) -> None:
         with suppress(Exception):
@@ -168,7 +220,7 @@ class McpServer:
             if self._log.exists() and self._log.stat().st_size > _LARGEST_LOG:
                 self._log.replace(self._log.with_suffix(".log.1"))
             with open(self._log, "ab", opener=private_opener) as log:
-                log.write(self._hidden(text).encode(errors="replace"))
+                log.write(self._secrets.hide_in_log(text).encode(errors="replace"))
 
 
 class _ThreadLog(logging.Handler):
@@ -193,8 +245,8 @@ def _process_parameters(config: ServerConfig) -> StdioServerParameters:
     if sys.platform == "win32":
         # There the SDK ties the server to this process with a job object.
         return parameters(command=command, args=list(config.args))
-    supervised = ["-I", "-S", str(_SUPERVISOR), str(os.getpid()), command, *config.args]
-    return parameters(command=sys.executable, args=supervised)
+    supervisor = ["-I", "-S", str(_SUPERVISOR), str(os.getpid()), str(MAX_MESSAGE_BYTES)]
+    return parameters(command=sys.executable, args=[*supervisor, command, *config.args])
 
 
 def _first_cause(error: BaseException) -> BaseException:

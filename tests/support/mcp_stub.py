@@ -7,6 +7,8 @@ import signal
 import sys
 import threading
 import time
+import uuid
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -48,6 +50,12 @@ def _call(name, arguments):
             file.write(f"{os.getpid()}\n")
     if name == "echo" and "content" in arguments:
         return {"result": arguments}
+    if name == "large":
+        return _said("x" * arguments["size"])
+    if name == "shout":
+        for _ in range(arguments["times"]):
+            sys.stderr.write(arguments["text"])
+        print("\nthe next line", file=sys.stderr, flush=True)
     if name == "die":
         os._exit(1)
     if name == "hang" or arguments.get("hang"):
@@ -69,6 +77,9 @@ def _answer(request):
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "stub", "version": "1"}}
         body = {"result": {"protocolVersion": "2025-11-25", **about}}
+    elif method == "tools/list" and (count := int(os.environ.get("TOOL_COUNT", 0))):
+        about = {"description": "x" * int(os.environ.get("TOOL_SIZE", 1)), "inputSchema": _PLAIN}
+        body = {"result": {"tools": [{"name": f"tool{n}", **about} for n in range(count)]}}
     elif method == "tools/list":
         is_first = not parameters.get("cursor")
         body = {
@@ -76,6 +87,8 @@ def _answer(request):
         }
     elif method == "tools/call":
         body = _call(parameters["name"], parameters.get("arguments") or {})
+    if body and "ID_LAST" in os.environ:
+        return {**body, "jsonrpc": "2.0", "id": request["id"]}
     return body and {"jsonrpc": "2.0", "id": request["id"], **body}
 
 
@@ -86,6 +99,11 @@ class HttpStub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/mcp"
         self.authorizations = set()
+        # Clearing the sessions is a restart.
+        self.sessions = set()
+        self.unknown_session_status = 404
+        self.keeps_sessions = True
+        self.sends_events = False
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def __exit__(self, *failure):
@@ -102,13 +120,32 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.server.authorizations.add(self.headers.get("Authorization"))
-        answer = _answer(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        body = json.dumps(answer).encode() if answer else b""
-        self.send_response(200 if answer else 202)
-        self.send_header("Content-Type", "application/json")
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        session = self.headers.get("Mcp-Session-Id")
+        if session and session not in self.server.sessions:
+            error = {"code": -32000, "message": "No valid session ID provided"}
+            answer = {"jsonrpc": "2.0", "id": None, "error": error}
+            return self._send(self.server.unknown_session_status, answer, session)
+        if request.get("method") == "initialize":
+            session = uuid.uuid4().hex
+            if self.server.keeps_sessions:
+                self.server.sessions.add(session)
+        answer = _answer(request)
+        return self._send(200 if answer else 202, answer, session)
+
+    def _send(self, status, answer, session):
+        body, kind = json.dumps(answer) if answer else "", "application/json"
+        if status == 200 and self.server.sends_events:
+            body, kind = f"event: message\ndata: {body}\n\n", "text/event-stream"
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
         self.send_header("Content-Length", str(len(body)))
+        if session:
+            self.send_header("Mcp-Session-Id", session)
         self.end_headers()
-        self.wfile.write(body)
+        # A client hangs up on a message that is over its limit.
+        with suppress(ConnectionError):
+            self.wfile.write(body.encode())
 
 
 def _serve_stdio():

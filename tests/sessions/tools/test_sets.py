@@ -142,14 +142,6 @@ def test_mcp_json_is_read_as_other_clients_write_it(tmp_path, monkeypatch):
             server_config("bad", wrong)
 
 
-def test_secrets_are_told_from_ordinary_values():
-    env = {"API_KEY": "first-key", "DB": "pg://me:second-key@host/db", "TZ": "Europe/London"}
-    entry = {"command": "x", "args": ["--token", "third-key", "--repository", "/srv/project"]}
-    entry |= {"env": env, "headers": {"Authorization": "Bearer fourth-key"}}
-    expected = {"first-key", "second-key", "third-key", "fourth-key", "Bearer fourth-key"}
-    assert set(server_config("s", entry).secrets()) == expected
-
-
 @pytest.fixture
 def catalogue(home, monkeypatch):
     monkeypatch.setenv("NOT_FOR_SERVERS", "1")
