@@ -43,10 +43,10 @@ def read_attachment(
         if images and _is_image_file(path := path.expanduser()):
             _check_size(path, name, MAX_IMAGE_BYTES)
             return image_attachment(name, path.read_bytes())
-        text, encoding = _read(path.expanduser(), name, charset)
+        text, encoding, line_ends = _read(path.expanduser(), name, charset)
     if not text.strip():
         raise Unattachable("empty", f"{name} is empty.", "Attach a file that has some text.")
-    return Attachment(name, text, encoding)
+    return Attachment(name, text, encoding, line_ends=line_ends)
 
 
 def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:
@@ -54,9 +54,9 @@ def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:
     with _explained(path):
         if kind_by_name(path.name) in (None, Kind.HTML):
             _check_size(path, path.name, MAX_RANGED_BYTES)
-            text, encoding = decode_text(path.read_bytes(), path.name)
+            text, encoding, line_ends = decode_text(path.read_bytes(), path.name)
         else:
-            text, encoding = _read(path, path.name, None)
+            text, encoding, line_ends = _read(path, path.name, None)
     lines = text.removesuffix("\n").split("\n")
     last = len(lines) if wanted.last is None else wanted.last
     if not 1 <= wanted.first <= min(last, len(lines)):
@@ -65,7 +65,7 @@ def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:
     if len(part := "\n".join(lines[wanted.first - 1 : last])) > MAX_ATTACHMENT_BYTES:
         limit = format_bytes(MAX_ATTACHMENT_BYTES)
         raise InputError(f"{name} is over the limit of {limit}.", "Attach fewer lines.")
-    return Attachment(name, part, encoding)
+    return Attachment(name, part, encoding, line_ends=line_ends)
 
 
 def _is_image_file(path: Path) -> bool:

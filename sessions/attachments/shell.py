@@ -59,10 +59,10 @@ def run_command(command: str, check: Callable[[], None]) -> Material:
                 atexit.unregister(kill)
         _check_size(name, output)
         output.seek(0)
-        text, encoding = decode_text(output.read(), f"The output of {command}")
+        text, encoding, line_ends = decode_text(output.read(), f"The output of {command}")
     text = text.rstrip("\n") or "[no output]"
     text += f"\n[exit status {shell.returncode}]" if shell.returncode else ""
-    return Material(name, (Attachment(name, text, encoding),))
+    return Material(name, (Attachment(name, text, encoding, line_ends=line_ends),))
 
 
 def _check_size(name: str, output: IO[bytes]) -> None:

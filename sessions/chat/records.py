@@ -41,6 +41,8 @@ class Attachment:
     # What the file was read as, where that was not UTF-8.
     encoding: str | None = field(default=None, compare=False)
     image: Image | None = None
+    # The file's own line ends, such as "CRLF", where they were not all LF as they are in `text`.
+    line_ends: str | None = None
 
 
 def images_of(attachments: Iterable[Attachment]) -> tuple[Image, ...]:

@@ -56,6 +56,7 @@ def message_values(message: Message) -> Values:
     files = [
         {"name": file.name, "text": file.text}
         | ({"encoding": file.encoding} if file.encoding else {})
+        | ({"line_ends": file.line_ends} if file.line_ends else {})
         | ({"image": _image_values(file.image)} if file.image else {})
         for file in message.attachments
     ]

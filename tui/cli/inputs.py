@@ -99,12 +99,13 @@ def with_piped(text: str, optional: bool) -> str:
         return text
     if len(raw) > _MOST_PIPED_BYTES:
         raise KvchatError("The piped input is over the limit of 80 MB.", "Send it in parts.")
-    from kvchat.sessions.decoding import decode_text
+    from kvchat.sessions.decoding import decode_exactly
 
-    piped, encoding = decode_text(raw, "The piped input")
+    # A message has no label that could name its line ends, so it keeps them.
+    piped, encoding, _ = decode_exactly(raw, "The piped input")
     if encoding:
         note(f"The piped input was read as {encoding}.")
-    piped = piped.rstrip("\n")
+    piped = piped.rstrip("\r\n")
     return f"{text}\n\n{piped}" if text and piped else text or piped
 
 

@@ -11,6 +11,7 @@ import click
 from kvchat.backend.errors import ConfigError, KvchatError
 from kvchat.sessions.settings.chat_settings import NO_TOOLS, ChatSettings
 from kvchat.sessions.settings.validation import build, unknown_name
+from kvchat.tui.cli.output import note
 
 _FLAGS = {
     "model": "MODEL",
@@ -134,7 +135,10 @@ def read_option_file(path: Path, flag: str) -> str:
         ) from error
     if len(raw) > _MOST_FILE_BYTES:
         raise KvchatError(f"{path} is over the limit of 10 MB.", f"Give {flag} a smaller file.")
-    return decode_text(raw, str(path)).text
+    text, encoding, _ = decode_text(raw, str(path))
+    if encoding:
+        note(f"{path} was read as {encoding}.")
+    return text
 
 
 def _assignments(typed: Sequence[str]) -> dict[str, object]:

@@ -62,8 +62,10 @@ class JsonStream:
     def __init__(self, file: IO[bytes], head: bytes, is_chat: Callable[[Any], bool]) -> None:
         self._file = file
         self._is_chat = is_chat
-        self.decoder = StreamDecoder()
-        self._text = self.decoder.decode(head)
+        # The encoding is told from a whole chunk, since an export may open with pages of ASCII.
+        start = head + file.read(_CHUNK) if head else b""
+        self.decoder = StreamDecoder(start)
+        self._text = self.decoder.decode(start)
         self._at = 0
         self._ended = False
         self._line, self._counted_to = 1, 0

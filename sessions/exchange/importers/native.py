@@ -48,6 +48,7 @@ def _message_document(message: Message) -> Json:
     document = {name: getattr(message, name) for name in _types(Message)}
     document["attachments"] = [
         {"name": each.name, "text": each.text}
+        | ({"line_ends": each.line_ends} if each.line_ends else {})
         | ({"image": each.image.data_url()} if each.image else {})
         for each in message.attachments
     ]
