@@ -2,11 +2,10 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
-from typing import NamedTuple
 
 from kvchat.backend.units import format_bytes
 from kvchat.sessions.arguments import checked_path
@@ -17,7 +16,14 @@ from kvchat.sessions.attachments.files import (
     read_attachment,
     read_lines,
 )
-from kvchat.sessions.attachments.folders import SECRET, Entry, holds_secret, walk
+from kvchat.sessions.attachments.folders import (
+    Entry,
+    FolderRule,
+    LeftOut,
+    describe_left_out,
+    reason_in_text,
+    walk,
+)
 from kvchat.sessions.attachments.images import IMAGE_SUFFIXES
 from kvchat.sessions.attachments.sources import (
     Address,
@@ -38,12 +44,6 @@ MAX_ENTRIES = 50_000
 MAX_IMAGES = 32
 
 _NARROWER = "Attach a folder within it, or a glob such as src/**/*.py."
-_NAMED = 3
-
-
-class LeftOut(NamedTuple):
-    name: str
-    reason: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,20 +71,20 @@ class Material:
 
     @property
     def left_out_summary(self) -> str:
-        """Such as `1 likely secret (.env), 2 ignored (build/, a.log)`. Secrets come first."""
-        names: dict[str, list[str]] = defaultdict(list)
-        for each in sorted(self.left_out, key=lambda each: each.reason != SECRET):
-            names[each.reason].append(each.name)
-        return ", ".join(
-            f"{len(some):,} {reason} ({', '.join(some[:_NAMED])}{', …' * (len(some) > _NAMED)})"
-            for reason, some in names.items()
-        )
+        return describe_left_out(self.left_out)
 
 
 def read_material(source: str | os.PathLike[str]) -> Material:
     """Raises InputError if it names nothing that can be attached, or passes a limit."""
     typed = source if isinstance(source, str) else str(checked_path("An attachment", source))
     return read_source(require_source(typed))
+
+
+def read_expanded(paths: Sequence[str]) -> Material:
+    """Reads the paths that a shell made of a glob, and leaves out what the glob itself would."""
+    name = " ".join(paths) if len(paths) <= 3 else f"{paths[0]} and {len(paths) - 1:,} more"
+    images = {shown_name(Path(path)) for path in paths if path.lower().endswith(IMAGE_SUFFIXES)}
+    return _read_entries(name, _within_limits(name, _expanded_entries(paths)), images)
 
 
 def read_source(source: Source) -> Material:
@@ -131,17 +131,26 @@ def _read_file(file: File) -> Material:
 
 
 def _read_folder(folder: Folder) -> Material:
-    name, prefix = source_name(folder), f"{shown_name(folder.path)}/".removeprefix("./")
-    attachments, paths, left_out, size = [], [], [], 0
-    entries = list_folder(folder)
+    name, entries = source_name(folder), list_folder(folder)
+    images = set()
     # A repository's icons are seldom meant, so only a glob such as *.png takes images.
-    images = bool(folder.pattern) and folder.pattern[-1].lower().endswith(IMAGE_SUFFIXES)
-    if images and sum(not entry.left_out for entry in entries) > MAX_IMAGES:
+    if folder.pattern and folder.pattern[-1].lower().endswith(IMAGE_SUFFIXES):
+        images = {entry.relative for entry in entries if not entry.left_out}
+    if len(images) > MAX_IMAGES:
         raise InputError(f"{name} has more than the limit of {MAX_IMAGES} images.", "Narrow it.")
+    if not entries:
+        verb = "matches" if folder.pattern else "has"
+        raise NoMatch(f"{name} {verb} no files.", "Check the path.")
+    return _read_entries(name, entries, images)
+
+
+def _read_entries(name: str, entries: Sequence[Entry], images: Container[str]) -> Material:
+    """`images` names the entries that may be images. Any other image counts as binary."""
+    attachments, paths, left_out, size = [], [], [], 0
     for entry in entries:
-        read = entry.left_out or _read_entry(entry.path, prefix + entry.relative, images)
+        read = entry.left_out or _read_entry(entry.path, entry.relative, entry.relative in images)
         if isinstance(read, str):
-            left_out.append(LeftOut(prefix + entry.relative, read))
+            left_out.append(LeftOut(entry.relative, read))
             continue
         attachments.append(read)
         paths.append(str(entry.path))
@@ -149,21 +158,38 @@ def _read_folder(folder: Folder) -> Material:
             limit = format_bytes(MAX_ATTACHMENT_BYTES)
             raise InputError(f"{name} has more text than the limit of {limit}.", _NARROWER)
     material = Material(name, tuple(attachments), tuple(left_out), tuple(paths))
-    if not attachments and left_out:
-        problem = f"All of {name} is left out: {material.left_out_summary}."
-        raise InputError(problem, "Name a file by itself to attach it all the same.")
     if not attachments:
-        raise NoMatch(
-            f"{name} {'matches' if folder.pattern else 'has'} no files.", "Check the path."
-        )
+        problem = f"All of {name} is left out: {material.left_out_summary or 'there are no files'}."
+        raise InputError(problem, "Name a file by itself to attach it all the same.")
     return material
 
 
 def list_folder(folder: Folder) -> list[Entry]:
+    """Its entries, each under the name that the model is told."""
+    prefix = f"{shown_name(folder.path)}/".removeprefix("./")
+    found = walk(folder.path, folder.pattern)
+    named = (entry._replace(relative=prefix + entry.relative) for entry in found)
+    return _within_limits(source_name(folder), named)
+
+
+def _expanded_entries(paths: Sequence[str]) -> Iterator[Entry]:
+    """The glob is taken to have started from the deepest folder that holds all the paths."""
+    # One glob gives paths with one anchor: all relative, or all from the same drive.
+    for _, group in groupby(map(Path, paths), lambda path: path.anchor):
+        absolute = {path: Path(os.path.abspath(path)) for path in group}  # noqa: PTH100
+        top = Path(os.path.commonpath([each.parent for each in absolute.values()]))
+        rule = FolderRule(top)
+        for typed, path in absolute.items():
+            below_top = path.relative_to(top)
+            for entry in rule.walk(rule.root / below_top):
+                name = shown_name(typed) + entry.relative.removeprefix(below_top.as_posix())
+                yield entry._replace(relative=name.removeprefix("./"))
+
+
+def _within_limits(name: str, found: Iterable[Entry]) -> list[Entry]:
     """Lists before anything is read, so that a refusal is quick."""
-    name = source_name(folder)
     entries, files, documents = [], 0, 0
-    for entry in islice(walk(folder.path, folder.pattern), MAX_ENTRIES + 1):
+    for entry in found:
         entries.append(entry)
         if not entry.left_out:
             files += 1
@@ -184,4 +210,4 @@ def _read_entry(path: Path, name: str, images: bool) -> Attachment | str:
         attachment = read_attachment(path, name, images=images)
     except InputError as error:
         return error.reason if isinstance(error, Unattachable) else "unreadable"
-    return SECRET if holds_secret(attachment.text) else attachment
+    return reason_in_text(attachment.text) or attachment

@@ -5,6 +5,7 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, TypeAlias
 
+from kvchat.sessions.attachments.secrets import public_address
 from kvchat.sessions.errors import InputError
 
 _RANGE = re.compile(r"(.+):(\d{1,12})(?:(-)(\d{0,12}))?", re.DOTALL)
@@ -68,9 +69,9 @@ def require_source(typed: str) -> Source:
 
 
 def source_name(source: Source) -> str:
-    """An address loses its user name, password and fragment, since the name is stored."""
+    """An address loses whatever could be a credential, since the name is stored and sent."""
     if isinstance(source, Address):
-        return re.sub(r"(?<=://)[^/]*@", "", source.url, count=1).partition("#")[0]
+        return public_address(source.url)
     name = shown_name(source.path)
     if isinstance(source, File):
         return f"{name}:{source.lines}" if source.lines else name

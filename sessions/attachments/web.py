@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import IO
 
@@ -10,6 +11,7 @@ import httpx
 from kvchat.backend.network_variables import making_client
 from kvchat.backend.units import format_bytes
 from kvchat.sessions.attachments.files import read_attachment
+from kvchat.sessions.attachments.secrets import without_echoes
 from kvchat.sessions.attachments.sources import Address, source_name
 from kvchat.sessions.chat.records import Attachment
 from kvchat.sessions.errors import InputError
@@ -42,7 +44,8 @@ def read_address(url: str) -> Attachment:
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             cause = str(error).rstrip(".") or type(error).__name__
             raise InputError(f"Cannot fetch {name}: {cause}.", _NEXT_STEP) from error
-        return read_attachment(path, name, charset=response.charset_encoding)
+        page = read_attachment(path, name, charset=response.charset_encoding)
+    return replace(page, text=without_echoes(page.text, url))
 
 
 def _client(url: str) -> httpx.Client:

@@ -1,16 +1,22 @@
 """The built-in set `files`: list, read and search under the working folder. It never writes."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
-from kvchat.backend.errors import KvchatError
+from kvchat.sessions.attachments.folders import (
+    SECRET,
+    Entry,
+    FolderRule,
+    LeftOut,
+    describe_left_out,
+    reason_in_text,
+)
 from kvchat.sessions.chat.tools import Tool
-from kvchat.sessions.decoding import decode_text
+from kvchat.sessions.decoding import SAMPLE_BYTES, Decoded, decode_text, is_binary
+from kvchat.sessions.errors import InputError
 from kvchat.sessions.tools.toolset import Arguments, ToolError, ToolResult, new_tool, on_thread
 
 FILES = "files"
@@ -18,7 +24,6 @@ _LARGEST_FILE = 10_000_000
 _MOST_ENTRIES = 1000
 _MOST_MATCHES = 200
 _MATCH_CHARACTERS = 240
-_NOT_SEARCHED = {"node_modules", "__pycache__"}
 
 
 def _parameter(kind: str, description: str) -> dict[str, str]:
@@ -47,7 +52,7 @@ _TOOLS: dict[str, tuple[str, dict[str, dict[str, str]], list[str]]] = {
 
 
 class FileTools:
-    """The tools for one working folder. No path that leaves it is read."""
+    """The tools for one working folder. They see only what attaching the folder would send."""
 
     def __init__(self, folder: Path) -> None:
         self._root = folder.resolve()
@@ -76,62 +81,132 @@ class FileTools:
             raise ToolError(f"{name} takes only {', '.join(properties)}{needs}.")
         shown = str(given.get("path", "."))
         try:
-            path = self._inside(shown)
+            # A new rule for each call, since the ignore files may have changed.
+            rule = FolderRule(self._root)
+            path = _allowed_path(rule, shown)
             if name == "list_files":
-                return ToolResult(_listing(path))
+                return ToolResult(_listing(rule, path))
             if name == "read_file":
                 first, last = (_line_number(given, key) for key in ("first_line", "last_line"))
-                return ToolResult(_lines(_text(path, shown), first or 1, last))
-            matches = self._matches(path, str(given["text"]).casefold(), is_cancelled)
-            return ToolResult(_at_most(matches, _MOST_MATCHES) or "Nothing matches.")
+                file = _read(path, shown)
+                return ToolResult(_format_note(file, shown) + _lines(file.text, first or 1, last))
+            return ToolResult(_search(rule, path, str(given["text"]).casefold(), is_cancelled))
+        except InputError as error:
+            raise ToolError(error.problem) from error
         except (OSError, ValueError, RuntimeError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is not a valid path"
             raise ToolError(f"Cannot read {shown}: {cause}.") from error
 
-    def _inside(self, path: str | Path) -> Path:
-        """The real path, with links and `..` resolved before it is compared."""
-        real = (self._root / path).resolve()
-        if not real.is_relative_to(self._root):
-            raise ToolError(f"{path} is outside the working folder.")
-        return real.resolve(strict=True)
 
-    def _matches(self, top: Path, text: str, is_cancelled: Callable[[], bool]) -> Iterator[str]:
-        for file in _files_under(top):
-            if is_cancelled():
-                return
-            shown = file.relative_to(self._root).as_posix()
-            with suppress(KvchatError, OSError, RuntimeError):
-                real = self._inside(file)
-                if text in file.name.casefold():
-                    yield shown
-                for number, line in enumerate(_text(real, shown).split("\n"), 1):
-                    if (at := line.casefold().find(text)) >= 0:
-                        start = max(at - _MATCH_CHARACTERS // 2, 0)
-                        yield f"{shown}:{number}: {line[start : start + _MATCH_CHARACTERS].strip()}"
+class _Withheld(ToolError):
+    """The model may not see this file. `reason` is as an attached folder would give it."""
+
+    def __init__(self, shown: str, reason: str) -> None:
+        super().__init__(f"{shown} is left out: {reason}.", "The user can attach it by name.")
+        self.reason = reason
 
 
-def _files_under(top: Path) -> Iterator[Path]:
-    """Hidden files and folders are left out, unless `top` names one."""
-    if not top.is_dir():
-        yield top
-    for folder, folders, names in os.walk(top):
-        folders[:] = sorted(name for name in set(folders) - _NOT_SEARCHED if name[0] != ".")
-        yield from (Path(folder, name) for name in sorted(names) if name[0] != ".")
+def _allowed_path(rule: FolderRule, shown: str) -> Path:
+    """The real path, with links and `..` resolved. Raises ToolError if the model may not see it."""
+    typed = rule.root / shown
+    real = typed.resolve()
+    if not real.is_relative_to(rule.root):
+        raise ToolError(f"{shown} is outside the working folder.")
+    # A link can be left out by its own name, as when `.env` points to `settings/local`.
+    for step in (typed, *typed.parents):
+        link = step.parent.resolve() / step.name
+        if link.is_symlink() and link.is_relative_to(rule.root):
+            _check(shown, rule.reason(link))
+    _check(shown, rule.reason(real))
+    return real.resolve(strict=True)
 
 
-def _listing(folder: Path) -> str:
-    with os.scandir(folder) as entries:
-        names = sorted(each.name + "/" * each.is_dir(follow_symlinks=False) for each in entries)
-    return _at_most(iter(names), _MOST_ENTRIES) or "The folder is empty."
+def _check(shown: str, reason: str | None) -> None:
+    if reason:
+        raise _Withheld(shown, reason)
 
 
-def _text(path: Path, shown: str) -> str:
+def _read(path: Path, shown: str) -> Decoded:
     # Opening a pipe or a device could block for ever.
     if not path.is_file():
         raise ToolError(f"{shown} is not a regular file.")
     if path.stat().st_size > _LARGEST_FILE:
-        raise ToolError(f"{shown} is larger than {_LARGEST_FILE // 10**6} MB.")
-    return decode_text(path.read_bytes(), shown).text
+        raise _Withheld(shown, f"larger than {_LARGEST_FILE // 10**6} MB")
+    with path.open("rb") as file:
+        head = file.read(SAMPLE_BYTES)
+        if len(head) == SAMPLE_BYTES and is_binary(head):
+            raise _Withheld(shown, "binary")
+        try:
+            decoded = decode_text(head + file.read(), shown)
+        except InputError as error:
+            raise _Withheld(shown, "binary") from error
+    _check(shown, reason_in_text(decoded.text))
+    return decoded
+
+
+def _read_entry(entry: Entry) -> Decoded | str:
+    """The file's text, or why there is none to show."""
+    try:
+        return entry.left_out or _read(entry.path, entry.relative)
+    except _Withheld as error:
+        return error.reason
+    except (ToolError, OSError):
+        return "unreadable"
+
+
+def _listing(rule: FolderRule, folder: Path) -> str:
+    left_out: list[LeftOut] = []
+
+    def names() -> Iterator[str]:
+        for entry in rule.entries(folder):
+            name = entry.relative.removeprefix(f"{folder.relative_to(rule.root).as_posix()}/")
+            # A binary or large file cannot be read, but its name is worth knowing.
+            if entry.left_out or _read_entry(entry) == SECRET:
+                left_out.append(LeftOut(name, entry.left_out or SECRET))
+            else:
+                yield name
+
+    listed = _at_most(names(), _MOST_ENTRIES)
+    return _left_out_note(left_out) + (listed or "There is nothing to list.")
+
+
+def _search(rule: FolderRule, top: Path, text: str, is_cancelled: Callable[[], bool]) -> str:
+    left_out: list[LeftOut] = []
+
+    def matches() -> Iterator[str]:
+        for entry in takewhile(lambda _: not is_cancelled(), rule.walk(top)):
+            file = _read_entry(entry)
+            if not (entry.left_out or file == SECRET) and text in entry.path.name.casefold():
+                yield entry.relative
+            if isinstance(file, str):
+                left_out.append(LeftOut(entry.relative, file))
+            else:
+                yield from _matching_lines(file, entry.relative, text)
+
+    found = _at_most(matches(), _MOST_MATCHES)
+    return _left_out_note(left_out) + (found or "Nothing matches.")
+
+
+def _matching_lines(file: Decoded, shown: str, text: str) -> Iterator[str]:
+    # The encoding goes before the first match. Line ends do not show in single lines.
+    note = _format_note(file._replace(line_ends=None), shown)
+    for number, line in enumerate(file.text.split("\n"), 1):
+        if (at := line.casefold().find(text)) >= 0:
+            start = max(at - _MATCH_CHARACTERS // 2, 0)
+            yield f"{note}{shown}:{number}: {line[start : start + _MATCH_CHARACTERS].strip()}"
+            note = ""
+
+
+def _format_note(file: Decoded, shown: str) -> str:
+    """A note comes before the result, since the end of a long result is cut."""
+    facts = [f"was read as {file.encoding}"] if file.encoding else []
+    if file.line_ends:
+        facts.append(f"has {file.line_ends} line ends")
+    return f"[{shown} {', and '.join(facts)}.]\n" if facts else ""
+
+
+def _left_out_note(left_out: list[LeftOut]) -> str:
+    return f"[Left out: {describe_left_out(left_out)}.]\n" if left_out else ""
 
 
 def _line_number(arguments: Arguments, key: str) -> int | None:

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 _MOST_PIPED_BYTES = 80_000_000
 _SOCKET_WAIT_SECONDS = 3
 _SILENT_SECONDS = 2.0
+# Joins the paths that follow one `--attach`. No argument can hold this character.
+_SEPARATOR = "\0"
 _WAITING = "Waiting for piped input to end. To leave stdin alone, pass --no-stdin."
 
 
@@ -32,14 +34,20 @@ class AttachingCommand(click.Command):
     """Lets `--attach` take all the paths that a shell made of an unquoted glob."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spread: list[str] = []
+        kept: list[str] = []
+        # For each `--attach`, the paths that follow its own value.
+        following: list[list[str]] = []
         rest = list(args)
         while rest and rest[0] != "--":
-            spread.append(rest.pop(0))
-            if spread[-2:-1] == ["--attach"]:
-                for _ in range(_count_paths(rest)):
-                    spread += ["--attach", rest.pop(0)]
-        return super().parse_args(ctx, spread + rest)
+            kept.append(rest.pop(0))
+            if kept[-2:-1] == ["--attach"] or kept[-1].startswith("--attach="):
+                count = _count_paths(rest) if kept[-2:-1] == ["--attach"] else 0
+                following.append(rest[:count])
+                del rest[:count]
+        unparsed = super().parse_args(ctx, kept + rest)
+        values = zip(ctx.params.get("attach") or (), following, strict=False)
+        ctx.params["attach"] = tuple(_SEPARATOR.join([first, *more]) for first, more in values)
+        return unparsed
 
 
 def _count_paths(following: list[str]) -> int:
@@ -57,9 +65,16 @@ def read_materials(sources: Sequence[str]) -> tuple[list["Material"], tuple[Atta
     """What each source gave, and the attachments of them all."""
     if not sources:
         return [], ()
-    from kvchat.sessions.attachments.material import attachments_of, read_material
+    from kvchat.sessions.attachments.material import attachments_of, read_expanded, read_material
 
-    materials = [read_material(source) for source in sources]
+    materials = []
+    for source in sources:
+        first, *more = source.split(_SEPARATOR)
+        if more and os.path.lexists(first):
+            materials.append(read_expanded([first, *more]))
+        else:
+            materials.append(read_material(first))
+            materials += [read_expanded(more)] if more else []
     return materials, attachments_of(materials)
 
 

@@ -47,13 +47,13 @@ def files(tmp_path):
 
 def test_files_lists_reads_and_searches(files):
     assert "src/" in run(files, "list_files").text.split()
-    assert run(files, "read_file", path="src/tide.txt").text == "one\nHigh Water\nthree"
-    assert (
-        run(files, "read_file", path="src/tide.txt", first_line=2, last_line="2").text
-        == "High Water"
-    )
-    assert run(files, "search_files", text="WATER").text == "src/tide.txt:2: High Water"
-    assert run(files, "search_files", text="tide", path=None).text == "src/tide.txt"
+    note = "[src/tide.txt was read as UTF-16, and has CRLF line ends.]\n"
+    assert run(files, "read_file", path="src/tide.txt").text == f"{note}one\nHigh Water\nthree"
+    part = run(files, "read_file", path="src/tide.txt", first_line=2, last_line="2")
+    assert part.text == f"{note}High Water"
+    found = run(files, "search_files", text="WATER").text.splitlines()
+    assert found[1:] == ["[src/tide.txt was read as UTF-16.]", "src/tide.txt:2: High Water"]
+    assert run(files, "search_files", text="tide", path=None).text.endswith("]\nsrc/tide.txt")
 
 
 @pytest.mark.parametrize("name", ["list_files", "read_file", "search_files"])
