@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from kvchat.sessions.chat.records import Role
+from kvchat.sessions.chat.records import Role, title_from
 from kvchat.sessions.exchange.importers.content import Content, holds_content, kind_of
 from kvchat.sessions.exchange.importers.json_values import (
     Json,
@@ -36,6 +36,11 @@ _BOOKKEEPING = (
     "progress",
     "agent-name",
     "mode",
+    # These repeat what was sent to the model.
+    "api-request",
+    "api-request-blob",
+    "api-request-route",
+    "api-request-shape",
 )
 # Claude Code writes these as the user's words.
 _CONTEXT_TAGS = ("system-reminder", "ide_opened_file", "ide_selection", "local-command-caveat")
@@ -90,16 +95,29 @@ class _Session:
         self._last_outside_subagents: _Step | None = None
         self._kept_line: str | None = None
         self._titles: list[Json] = []
+        self._own_questions: list[str] = []
+        # Messages that were typed during a reply and taken into it, and have no step yet.
+        self._absorbed: list[Json] = []
+        self._absorbed_before: set[tuple[str, str]] = set()
+        self._typed_since_reply: set[str] = set()
 
     def ends_before(self, line: Json) -> bool:
         """Whether another session's file was joined on here."""
         is_root = line.get("parentUuid", "") is None and not line.get("logicalParentUuid")
-        return is_root and self._parsed.source_id not in (None, _session_id(line))
+        if not is_root or self._parsed.source_id in (None, _session_id(line)):
+            return False
+        # A subagent that starts while its call has no result yet was logged in this same file.
+        caller = self._last_outside_subagents
+        is_waiting = caller and len(caller.content.calls) > len(caller.content.results)
+        is_ours = first_id(line.get("sessionId")) == self._parsed.source_id
+        return not (is_waiting and is_ours)
 
     def take(self, line: Json) -> None:
         kind, key = line.get("type"), first_id(line.get("uuid"))
         if kind in tuple(_TITLES):
             self._titles.append(line)
+        elif kind == "queue-operation":
+            self._take_queue_operation(line)
         # A resumed session can repeat earlier lines.
         elif key is None or key not in self._by_line:
             step = self._take_entry(line, self._parent(line))
@@ -108,6 +126,10 @@ class _Session:
 
     def finish(self) -> ParsedChat:
         parsed = self._parsed
+        self._add_absorbed(self._last_outside_subagents)
+        # A subagent's prompt has the user's role, but only the user's own words make a title.
+        questions = sorted(self._own_questions, key=lambda text: text.startswith("/"))
+        parsed.title = next(filter(None, map(title_from, questions)), "")
         ends: dict[str, str | None] = {}
         for step in self._steps:
             # The link gives a summary a key to name as the first message that it keeps.
@@ -152,6 +174,29 @@ class _Session:
             self._parsed.left_out[NOTICES] += 1
         return parent
 
+    def _take_queue_operation(self, line: Json) -> None:
+        """A message that a running turn took from the queue may be logged nowhere else."""
+        is_absorbed = line.get("reason") in (None, "absorbed_mid_turn")
+        text = first_text(line.get("content"))
+        identity = first_text(line.get("timestamp")), text
+        if (
+            line.get("operation") == "remove"
+            and is_absorbed
+            and text
+            and identity not in self._absorbed_before
+        ):
+            self._absorbed_before.add(identity)
+            self._absorbed.append({"sessionId": self._parsed.source_id} | line)
+
+    def _add_absorbed(self, parent: _Step | None) -> _Step | None:
+        """Add those that no other line has given, and return the step that the next one follows."""
+        lines, self._absorbed = self._absorbed, []
+        typed = set(self._typed_since_reply)
+        for line in lines:
+            if line["content"].strip() not in typed:
+                parent = self._take_user(line, Content().read(line["content"]), parent)
+        return parent
+
     def _take_reply(self, line: Json, parent: _Step | None) -> _Step:
         message = as_object(line, "message")
         reply_id = first_text(message.get("id"))
@@ -159,6 +204,9 @@ class _Session:
             step = parent
             step.content.read(message.get("content"))
         else:
+            if not as_bool(line.get("isSidechain")):
+                parent = self._add_absorbed(parent)
+                self._typed_since_reply.clear()
             model = first_text(message.get("model")).removeprefix("<synthetic>")
             status = "failed" if as_bool(line.get("isApiErrorMessage")) else "done"
             step = self._add(line, parent, "assistant", _content(line), model=model, status=status)
@@ -173,6 +221,7 @@ class _Session:
             )
             parent.content.results.append(result)
         content.results = []
+        self._typed_since_reply.update(text.strip() for text in content.texts)
         texts = [text for text in content.texts if not _is_context(text)]
         hidden = as_bool(line.get("isMeta")) and content.has_text
         self._parsed.left_out[HIDDEN] += hidden or len(texts) < len(content.texts)
@@ -189,6 +238,8 @@ class _Session:
         role: Role = "user"
         if len(content.texts) == 1:
             role, content.texts[0] = _unwrap(content.texts[0])
+        if role == "user" and not as_bool(line.get("isSidechain")):
+            self._own_questions.append(join_paragraphs(content.texts))
         return self._add(line, parent, role, content, tool_call_id="")
 
     def _take_attachment(self, line: Json, parent: _Step | None) -> _Step | None:

@@ -5,6 +5,7 @@ from itertools import chain
 from typing import Any
 
 from kvchat.sessions.chat.records import MessageStatus
+from kvchat.sessions.exchange.importers.codex_history import inherited_lines
 from kvchat.sessions.exchange.importers.content import Content, holds_content, kind_of, result_text
 from kvchat.sessions.exchange.importers.json_values import (
     Json,
@@ -28,6 +29,10 @@ from kvchat.sessions.exchange.importers.parsed_chat import (
 from kvchat.sessions.exchange.importers.sources import Source
 
 ENCRYPTED = "Codex summaries left out because they are encrypted (the messages are all kept)"
+NO_BASE = (
+    "Codex sessions whose start is missing, because the file that they were rewound or forked "
+    "from was not found whole (import all of ~/.codex/sessions)"
+)
 
 _NAME = "Codex"
 _LINE_TYPES = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
@@ -62,11 +67,12 @@ def _read_lines(first: Json, rest: Iterator[Any], source: Source) -> Iterator[Pa
             continue
         header = as_object(line, "payload") or line
         # A fork's own header is followed by that of the session that it came from.
-        if session.has_messages and first_id(header.get("id")) != session.id:
+        if session.has_own_messages and first_id(header.get("id")) != session.id:
             yield session.finish()
-            session = _Session(header)
-        elif session.id is None:
-            session = _Session(header)
+        elif session.id is not None:
+            continue
+        session = _Session(header)
+        session.inherit(*inherited_lines(header, source.open_rollout))
     yield session.finish()
 
 
@@ -80,7 +86,7 @@ def _read_json(record: Json) -> ParsedChat:
 class _Session:
     def __init__(self, header: Json) -> None:
         self.id = first_id(header.get("id"))
-        self.has_messages = False
+        self.has_own_messages = False
         self._parsed = ParsedChat(
             source_id=self.id,
             keeps_empty_results=True,
@@ -93,6 +99,14 @@ class _Session:
         # The node that each question on the active path follows.
         self._before_questions: list[str | None] = []
         self._event_lines: list[Json] = []
+
+    def inherit(self, lines: list[Json], is_whole: bool) -> None:
+        for line in lines:
+            self.take(line)
+        self._end_reply()
+        self.has_own_messages = False
+        self._event_lines.clear()
+        self._parsed.left_out[NO_BASE] += not is_whole
 
     def take(self, line: Json) -> None:
         kind, payload = line.get("type"), as_object(line, "payload")
@@ -115,7 +129,7 @@ class _Session:
 
     def finish(self) -> ParsedChat:
         # Events repeat the messages, so they count only in a file that has nothing else.
-        for line in [] if self.has_messages else self._event_lines:
+        for line in [] if self.has_own_messages else self._event_lines:
             event = line["payload"]
             message = {"role": _EVENT_ROLES[event["type"]], "content": event.get("message")}
             self._take_item(message, first_time(line.get("timestamp")))
@@ -164,7 +178,7 @@ class _Session:
         parsed, role = self._parsed, role_of(item.get("role"))
         content = Content().read(item.get("content"))
         if role == "assistant":
-            self.has_messages = True
+            self.has_own_messages = True
             self._open_reply(when, after_text=False).read(item.get("content"))
             return
         if role != "user":
@@ -174,7 +188,7 @@ class _Session:
         parsed.left_out[HIDDEN] += len(said) < len(content.texts)
         content.texts = [text for text in said if not (content.media and _is_image_tag(text))]
         if content.has_text or content.media or content.unknown:
-            self.has_messages = True
+            self.has_own_messages = True
             self._end_reply()
             self._before_questions.append(parsed.active)
             parsed.append("user", content, created_at=when)

@@ -17,6 +17,11 @@ from kvchat.backend.units import format_bytes
 from kvchat.sessions.decoding import SAMPLE_BYTES
 from kvchat.sessions.errors import InputError
 from kvchat.sessions.exchange.bundle_file import MANIFEST
+from kvchat.sessions.exchange.importers.codex_history import (
+    OpenRollout,
+    rollouts_among,
+    rollouts_near,
+)
 from kvchat.sessions.exchange.importers.uploads import Uploads, uploads_beside, uploads_in
 
 # What may be unpacked from one zip, with any zips inside it. Pictures and sound do not count.
@@ -59,6 +64,7 @@ class Source:
     # Reads the file of this name in the same folder. None if there is none.
     read_beside: Callable[[str], bytes | None]
     uploads: Uploads
+    open_rollout: OpenRollout
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,9 @@ class Sources:
         self._inputs = [entry for each in given for entry in _expand(each)]
         sizes = [size for _, _, size in self._inputs]
         self.total = sum(sizes) if all(isinstance(each, Path) for each in given) else 0
+        self._rollouts = rollouts_near(
+            [path for _, path, _ in self._inputs if isinstance(path, Path)]
+        )
         self._finished = 0
         self._open: IO[bytes] | None = None
         self._unpack_budget = 0
@@ -101,6 +110,7 @@ class Sources:
                         path,
                         partial(_read_beside, path),
                         uploads_beside(path),
+                        self._rollouts,
                     )
                     yield from self._files(source, 0)
             except READ_ERRORS as error:
@@ -141,14 +151,21 @@ class Sources:
                 f"{format_bytes(MAX_UNPACKED_BYTES)}, or {MAX_EXPANSION} times a zip's own size.",
                 "If you trust it, unpack it and import the folder.",
             )
-        uploads = uploads_in(archive, lambda name: _member(archive, archive.getinfo(name)))
+
+        def open_member(name: str) -> IO[bytes]:
+            return _member(archive, archive.getinfo(name))
+
+        uploads = uploads_in(archive, open_member)
+        rollouts = rollouts_among(lambda: wanted, open_member)
         for member in sorted(members, key=lambda member: member.filename):
             path = member.filename
             inner = SourceName(f"{source_name.label}/{path}", PurePosixPath(path).name, named=False)
             try:
                 with _member(archive, member) as file:
                     beside = partial(_read_member_beside, archive, path)
-                    source = Source(inner, file.read(SAMPLE_BYTES), file, None, beside, uploads)
+                    source = Source(
+                        inner, file.read(SAMPLE_BYTES), file, None, beside, uploads, rollouts
+                    )
                     yield from self._files(source, depth + 1)
             except READ_ERRORS as error:
                 yield Unreadable(inner, read_failure(error))

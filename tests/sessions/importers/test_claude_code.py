@@ -1,3 +1,5 @@
+import pytest
+
 from tests.support.records import active, outline
 from tests.support.sample_chats import CLAUDE_CODE, claude_line
 
@@ -104,3 +106,51 @@ def test_sessions_and_subagents_stay_apart_when_their_files_are_joined(bring):
     _, chats = bring(*CLAUDE_CODE, *subagent, *other)
     assert [chat.chat.title for chat in chats] == ["Tides", "Task", "X"]
     assert bring(*subagent)[0].imported == 0
+
+
+ABSORBED = {"type": "queue-operation", "operation": "remove", "content": "Only red ones"}
+REMOVAL = ABSORBED | {"reason": "absorbed_mid_turn"}
+DELIVERY = claude_line(
+    "d", "r", "attachment", attachment={"type": "queued_command", "prompt": "Only red ones"}
+)
+
+
+@pytest.mark.parametrize(
+    "logged", [[REMOVAL], [ABSORBED], [REMOVAL, DELIVERY], [DELIVERY, REMOVAL], [REMOVAL, REMOVAL]]
+)
+def test_a_message_typed_during_a_turn_is_kept_once(bring, logged):
+    _, (chat,) = bring(
+        *chain("Q"),
+        call("a", "Q", "c"),
+        ABSORBED | {"operation": "enqueue"},
+        ABSORBED | {"content": "Taken back", "reason": "cancelled"},
+        result("r", "a", "c", "seven"),
+        *logged,
+        claude_line("b", "d" if DELIVERY in logged else "r", "assistant", "Two", "n"),
+    )
+    assert outline(chat)[2:] == [
+        (2, "tool", "seven"),
+        (3, "user", "Only red ones"),
+        (4, "assistant", "Two"),
+    ]
+
+
+@pytest.mark.parametrize("agent", [{}, {"agentId": "g"}])
+def test_a_subagent_in_the_same_file_neither_names_nor_splits_the_chat(bring, agent):
+    command = "<command-name>/sweep</command-name><command-args>the yard</command-args>"
+    _, (chat,) = bring(
+        claude_line("Q", None, "user", command),
+        call("a", "Q", "c"),
+        *(line | {"isSidechain": True} | agent for line in chain("Find a broom", "Found")),
+        result("r", "a", "c", "Found"),
+        claude_line("b", "r", "assistant", "Swept", "n"),
+    )
+    assert (chat.chat.title, active(chat).text) == ("/sweep the yard", "Swept")
+    assert (3, "assistant", "Swept") in outline(chat)
+
+
+def test_copies_of_requests_are_bookkeeping(bring):
+    copy = {"message": {"role": "user", "content": "Q"}}
+    copies = [copy | {"type": f"api-request{kind}"} for kind in ("", "-blob", "-route", "-shape")]
+    outcome, (chat,) = bring(*chain("Q", "A"), *copies)
+    assert (len(chat.messages), outcome.warnings) == (2, [])

@@ -1,7 +1,11 @@
 import pytest
 
+from kvchat.sessions.exchange.importers.importer import import_paths
+from tests.support.documents import write_files
+from tests.support.exports import zipped
 from tests.support.records import active, outline
 from tests.support.sample_chats import CODEX, SESSION, TIME, codex_line, codex_message
+from tests.support.stores import lines
 
 HEADER = CODEX[0]
 EXCHANGE = [codex_message("user", "Q"), codex_message("assistant", "A")]
@@ -77,3 +81,49 @@ def test_other_calls_and_compactions(bring):
 
 def test_joined_files_stay_apart(bring):
     assert len(bring(*CODEX, codex_line("session_meta", id="other"), *EXCHANGE)[1]) == 2
+
+
+FIRST, REWOUND, FORK = (digit * 8 + SESSION[8:] for digit in "abc")
+
+
+def rollout(day, session, base, end, *texts):
+    header = {"history_base": {"thread_id": base, "end_ordinal_exclusive": end}} if base else {}
+    messages = [codex_message(("user", "assistant")[n % 2], text) for n, text in enumerate(texts)]
+    own = [codex_line("session_meta", id=session, **header), *messages]
+    time = {"timestamp": f"2026-03-0{day}T10:00:00Z"}
+    return lines(*(line | time | {"ordinal": n} for n, line in enumerate(own, end)))
+
+
+ROLLOUTS = {
+    f"sessions/2026/03/01/rollout-1-{FIRST}.jsonl": rollout(
+        1, FIRST, None, 0, "Q", "A", "Typo", "B"
+    ),
+    f"sessions/2026/03/02/rollout-2-{FIRST}_{REWOUND}.jsonl": rollout(
+        2, FIRST, FIRST, 3, "Fixed", "C", "More", "D"
+    ),
+    f"sessions/2026/03/03/rollout-3-{FORK}.jsonl": rollout(3, FORK, REWOUND, 6, "Aside", "E"),
+}
+
+
+def active_texts(chat):
+    by_id, message, texts = {each.id: each for each in chat.messages}, active(chat), []
+    while message:
+        texts.insert(0, message.text)
+        message = by_id.get(message.parent_id)
+    return " ".join(texts)
+
+
+@pytest.mark.parametrize("given", ["sessions", "all.zip", list(ROLLOUTS)[2]], ids=range(3))
+def test_a_rewind_and_a_fork_begin_with_their_history_base(store, tmp_path, given):
+    write_files(tmp_path, ROLLOUTS | {"all.zip": zipped(ROLLOUTS)})
+    result = import_paths(store, [tmp_path / given])
+    *rewound, fork = map(store.load, result.chat_ids)
+    assert (active_texts(fork), result.warnings) == ("Q A Fixed C Aside E", [])
+    if given not in ROLLOUTS:
+        assert active_texts(rewound[0]) == "Q A Fixed C More D" and len(rewound[0].messages) == 8
+
+
+@pytest.mark.parametrize("base", [FIRST, FORK], ids=["missing", "itself"])
+def test_a_history_base_that_cannot_be_followed_is_reported(bring, base):
+    result, (chat,) = bring(rollout(3, FORK, base, 1, "Aside", "E"), name=f"rollout-{FORK}.jsonl")
+    assert active_texts(chat) == "Aside E" and "start is missing" in result.warnings[0]
