@@ -45,6 +45,7 @@ _CHAT = [
     bind("ctrl+t", "command('tree')", "chat.tree", "Open the tree"),
     bind("ctrl+r", "command('resume')", "chat.resume", "Choose or search chats"),
     bind("ctrl+n", "command('new')", "chat.new", "Start a new chat"),
+    bind("f8", "command('detach')", "chat.detach", "Take an attachment off the message"),
     bind("ctrl+p", "app.command_palette", "chat.palette", "Open the command palette"),
     bind("ctrl+d", "command('quit')", "chat.leave", "Quit, if the editor is empty"),
     bind("f1", "command('help')", "chat.help", "List the commands and keys"),

@@ -23,7 +23,8 @@ _OVERLAP = len(BRACKETED_PASTE_START) - 1
 # Text, with the colour codes that a log may hold, but no other key.
 _TEXT = re.compile(r"(?:[^\x00-\x08\x0b\x0c\x0e-\x1f\x7f]++|\x1b\[[\d;]*m)*+")
 # Nobody types a line, Enter and more between two reads. A tab beside a line feed is indentation.
-_SEVERAL_LINES = re.compile(r"[^\r\n]\n*\r[\r\n]*+.|\n\t", re.DOTALL)
+_SEVERAL_LINES = re.compile(r"[^\r\n]\n*\r[\r\n]*+.|\n\t|\r[^\r\n]+\r", re.DOTALL)
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|O.)")
 # A long paste comes in several reads, with less than this between them.
 _PASTE_GAP_SECONDS = 0.05
 # Kitty's protocol: key, shifted key and key on a US layout; modifiers and event; text.
@@ -36,6 +37,14 @@ _REPORT_ALTERNATE_KEYS = 0b100
 # An input method sends a whole sentence as one code.
 _LONGEST_CODE = 4096
 _SHIFT_AND_LOCKS = 0b11000001
+
+
+class BurstKey(Key):
+    """An Enter or a line feed that came together with text, and so may be the end of a paste."""
+
+
+# Textual names a message's handler after its class, and this one is handled as any other key.
+BurstKey.handler_name = Key.handler_name
 
 
 class InputParser(XTermParser):
@@ -74,7 +83,12 @@ class InputParser(XTermParser):
                 return
             yield from self._end_unbracketed()
             self._pasted = [] if at_bracket else None
-            yield from super().feed(piece)
+            is_burst = sum(map(str.isprintable, _ESCAPE_SEQUENCE.sub("", piece))) > 1
+            for event in super().feed(piece):
+                if is_burst and isinstance(event, Key) and event.character in ("\r", "\n"):
+                    yield BurstKey(event.key, event.character)
+                else:
+                    yield event
             return
         self._pasted.append(piece)
         if at_bracket:

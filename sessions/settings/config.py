@@ -98,15 +98,19 @@ def remember(home: Home, name: str, value: object, section: tuple[str, ...] = ()
     """Write one setting to `config.toml`, keeping the user's comments and layout."""
     import tomlkit
 
+    from kvchat.backend.locks import locked
+
     path = home.config_file.resolve()
-    _read(path)
-    document = tomlkit.parse(_text(path))
-    place: Any = document
-    for part in section:
-        place = place.setdefault(part, {})
-    place[name] = value
     try:
-        write_private(path, tomlkit.dumps(document).encode())
+        # Without the lock, two processes could each write back the file as it was before the other.
+        with locked(home.run / "config.lock", "config.toml"):
+            _read(path)
+            document = tomlkit.parse(_text(path))
+            place: Any = document
+            for part in section:
+                place = place.setdefault(part, {})
+            place[name] = value
+            write_private(path, tomlkit.dumps(document).encode())
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.", "Edit it by hand.") from error
 

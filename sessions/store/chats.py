@@ -12,6 +12,7 @@ from sqlalchemy import Connection, delete, literal_column, select, update
 from kvchat.backend.errors import Cancelled
 from kvchat.backend.home import Home
 from kvchat.sessions.arguments import check_type
+from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.chat.filters import ChatFilter
 from kvchat.sessions.chat.records import (
     Chat,
@@ -69,7 +70,7 @@ class Store:
         # Lets a branch that is put back take its old place among its siblings.
         self._deleted_keys: dict[str, dict[str, int]] = {}
         # Lets a chat that is put back keep its draft.
-        self._deleted_drafts: dict[str, str] = {}
+        self._deleted_drafts: dict[str, list[StoredDraft]] = {}
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -198,8 +199,8 @@ class Store:
         with self._database.read() as connection:
             return [text for text in dict.fromkeys(connection.scalars(typed)) if text]
 
-    def draft(self, chat_id: str | None) -> str:
-        """The unsent text of a chat. None stands for the new chat that is not stored yet."""
+    def drafts(self, chat_id: str | None) -> list[StoredDraft]:
+        """What is unsent in a chat. None stands for the new chat that is not stored yet."""
         with self._database.read() as connection:
             return drafts.read(connection, chat_id or _NEW_CHAT)
 
@@ -297,22 +298,21 @@ class Store:
             labelled = update(tables.messages).where(message_rows.at(chat_id, message_id))
             connection.execute(labelled, {"label": label})
 
-    def set_draft(self, chat_id: str | None, text: str, replacing: str | None = None) -> None:
-        """Store a chat's unsent text.
+    def save_drafts(
+        self, chat_id: str | None, new: Sequence[StoredDraft], replacing: Sequence[StoredDraft] = ()
+    ) -> None:
+        """Store `new` in place of `replacing`, which the caller last read or stored.
 
-        `replacing` is what the caller last read or stored here. When it is given, text that another
-        terminal has stored since is kept too, and the text of a chat that another terminal has
-        deleted goes to the new chat.
+        Drafts that another terminal has stored since are kept too. If another terminal has deleted
+        the chat, `new` goes to the new chat.
         """
         key = chat_id or _NEW_CHAT
         with self._database.write() as connection:
             if key != _NEW_CHAT and not chat_rows.exists(connection, key):
-                if replacing is None or key in self._deleted_drafts:
+                if key in self._deleted_drafts:
                     return
                 key = _NEW_CHAT
-            if replacing is not None:
-                text = drafts.replace_lines(drafts.read(connection, key), replacing, text)
-            drafts.write(connection, key, text)
+            drafts.replace(connection, key, replacing, new)
 
     # Deleting, and undoing it
 
@@ -391,7 +391,7 @@ class Store:
                 imports.forget_chat(connection, chat_id)
             else:
                 chat_rows.add(connection, [record])
-                drafts.write(connection, chat_id, self._deleted_drafts.get(chat_id, ""))
+                drafts.replace(connection, chat_id, (), self._deleted_drafts.get(chat_id, ()))
         self._deleted_drafts.pop(chat_id, None)
 
     def _add_messages(
@@ -409,7 +409,7 @@ class Store:
 
     def _remove_chat(self, connection: Connection, chat_id: str) -> None:
         self._remove(connection, chat_id, None)
-        drafts.write(connection, chat_id, "")
+        drafts.remove_all(connection, chat_id)
         connection.execute(delete(chats).where(chats.c.id == chat_id))
 
     def _remove(

@@ -118,6 +118,35 @@ CREATE TABLE message_images (
 CREATE INDEX message_images_by_hash ON message_images (sha256)
 """
 
+_VERSION_5 = """
+ALTER TABLE drafts RENAME TO old_drafts;
+
+CREATE TABLE drafts (
+    key INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    chat_id TEXT NOT NULL,
+    text TEXT NOT NULL,
+    folds TEXT,
+    editing_id TEXT,
+    detached TEXT NOT NULL
+);
+CREATE INDEX drafts_by_chat ON drafts (chat_id);
+
+CREATE TABLE draft_files (
+    key INTEGER PRIMARY KEY,
+    draft_key INTEGER NOT NULL REFERENCES drafts (key) ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    name TEXT NOT NULL,
+    attachment TEXT,
+    image_data BLOB
+);
+CREATE INDEX draft_files_by_draft ON draft_files (draft_key);
+
+INSERT INTO drafts (id, chat_id, text, detached)
+    SELECT lower(hex(randomblob(6))), chat_id, text, '[]' FROM old_drafts;
+DROP TABLE old_drafts
+"""
+
 
 def _script(statements: str) -> Migration:
     def run(connection: Connection) -> None:
@@ -129,5 +158,5 @@ def _script(statements: str) -> Migration:
 
 # A database of version N has had the first N applied.
 MIGRATIONS: Sequence[Migration] = tuple(
-    map(_script, (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4))
+    map(_script, (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5))
 )

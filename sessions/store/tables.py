@@ -50,7 +50,8 @@ runs = _table(
 )
 images = _table("images", "sha256 data")
 message_images = _table("message_images", "message_key sha256")
-drafts = _table("drafts", "chat_id", exact="text")
+drafts = _table("drafts", "key id chat_id folds editing_id detached", exact="text")
+draft_files = _table("draft_files", "key draft_key position image_data", exact="name attachment")
 imports = _table("imports", "key id imported_at")
 import_additions = _table(
     "import_additions",

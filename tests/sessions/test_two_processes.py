@@ -7,13 +7,14 @@ import pytest
 
 from kvchat.backend.errors import Cancelled
 from kvchat.backend.events import Delta, EngineReady, Status
+from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.chat.records import Message
 from kvchat.sessions.errors import NotFound, StillReplying
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from tests.support.records import chain
 from tests.support.scripted import ScriptedServer
-from tests.support.stores import spawn
+from tests.support.stores import add_draft, draft_text, spawn
 
 
 @pytest.fixture
@@ -74,7 +75,7 @@ def test_a_change_is_noticed_once_and_only_by_the_other_process(pair, change):
 def test_other_chats_and_drafts_are_no_change_but_a_deletion_is_an_error(pair):
     here, there = pair
     there.workspace.new_chat().post("elsewhere")
-    there.workspace.store.set_draft("chat", "typing")
+    add_draft(there.workspace.store, "chat", "typing")
     assert not here.refresh_if_changed()
     there.workspace.delete_chat("chat")
     for _ in range(2):
@@ -144,10 +145,10 @@ def test_deleting_and_undoing_leave_the_other_process_its_leaf(pair):
 def test_undoing_a_chat_brings_back_unseen_messages_and_the_draft(pair):
     here, there = pair
     there.send("three")
-    there.workspace.store.set_draft("chat", "unsent")
+    add_draft(there.workspace.store, "chat", "unsent")
     before = stored(here)
     here.workspace.restore_chat(here.workspace.delete_chat("chat"))
-    assert stored(here) == before and here.workspace.store.draft("chat") == "unsent"
+    assert stored(here) == before and draft_text(here.workspace.store, "chat") == "unsent"
 
 
 def test_a_branch_goes_back_below_a_parent_that_was_stored_again(pair):
@@ -276,17 +277,21 @@ def test_a_label_changed_elsewhere_survives_the_end_of_the_reply(pair):
 @pytest.mark.parametrize("key", ["chat", None])
 def test_each_terminal_replaces_only_its_own_draft(pair, key):
     here, there = (each.workspace.store for each in pair)
-    here.set_draft(key, "mine", replacing="")
-    there.set_draft(key, "theirs\n\ntoo", replacing="")
-    here.set_draft(key, "mine, longer", replacing="mine")
-    assert here.draft(key) == "mine, longer\ntheirs\n\ntoo"
-    here.set_draft(key, "", replacing="mine, longer")
-    assert here.draft(key) == "theirs\n\ntoo"
+    mine, longer = StoredDraft("mine"), StoredDraft("mine, longer")
+    here.save_drafts(key, [mine])
+    there.save_drafts(key, [StoredDraft("theirs\n\ntoo")])
+    here.save_drafts(key, [longer], replacing=[mine])
+    assert draft_text(here, key) == "mine, longer\ntheirs\n\ntoo"
+    # The other terminal had read the first version, and must not replace the second.
+    there.save_drafts(key, [StoredDraft("mine, changed there")], replacing=[mine])
+    assert len(here.drafts(key)) == 3
+    here.save_drafts(key, [], replacing=[longer])
+    assert draft_text(here, key) == "theirs\n\ntoo\nmine, changed there"
 
 
 def test_the_draft_of_a_chat_deleted_elsewhere_goes_to_the_new_chat(pair):
     here, there = (each.workspace.store for each in pair)
     there.delete_chat("chat")
-    there.set_draft("chat", "deleted with it", replacing="")
-    here.set_draft("chat", "still typing", replacing="still")
-    assert here.draft(None) == "still typing"
+    add_draft(there, "chat", "deleted with it")
+    add_draft(here, "chat", "still typing")
+    assert draft_text(here, None) == "still typing"

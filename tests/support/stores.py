@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.exchange.importers.importer import import_paths
 from kvchat.sessions.store.chats import Store
 
@@ -23,6 +24,14 @@ home = Home.locate()
 def store(home):
     with Store(home) as opened:
         yield opened
+
+
+def draft_text(store, chat_id):
+    return "\n".join(each.text for each in store.drafts(chat_id))
+
+
+def add_draft(store, chat_id, text):
+    store.save_drafts(chat_id, [StoredDraft(text)])
 
 
 @pytest.fixture

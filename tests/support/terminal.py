@@ -59,9 +59,9 @@ class Terminal:
     def type(self, text):
         self._tmux("send-keys", "-l", "--", text)
 
-    def paste(self, text):
+    def paste(self, text, marked=True):
         self._tmux("load-buffer", "-", stdin=text)
-        self._tmux("paste-buffer", "-p", "-d")
+        self._tmux("paste-buffer", *["-p"] * marked, "-d")
 
     def resize(self, width, height):
         self._tmux("resize-window", "-x", width, "-y", height)

@@ -11,6 +11,7 @@ import pytest
 from kvchat.sessions.store.chats import Store
 from tests.support.models import tiny_model
 from tests.support.scripted import ScriptedServer
+from tests.support.stores import draft_text
 from tests.support.terminal import KVCHAT, Terminal, needs_tmux, wait_until
 
 HEAVY = {"sqlalchemy", "httpx", "markdown_it", "pygments.lexers", "numpy", "xllamacpp", "tomlkit"}
@@ -25,7 +26,7 @@ def server():
 def stored(home):
     with Store(home) as store:
         record = store.load(store.latest())
-        return record, store.draft(record.chat.id)
+        return record, draft_text(store, record.chat.id)
 
 
 def has_ended(process):
@@ -164,3 +165,24 @@ def test_input_methods_other_layouts_and_a_paste_without_brackets(home, server):
         terminal.press("!", "Enter")
         terminal.wait_for("Reply 1.")
         assert server.last_prompt == [("user", "今天天气好👩\u200d🔬\u3000даone\ntwo\nthree!")]
+
+
+@needs_tmux
+def test_a_command_that_is_pasted_without_marks_waits_for_enter(home, server, tmp_path):
+    with Terminal([*KVCHAT, "--url", server.url], cwd=tmp_path) as terminal:
+        terminal.wait_for("scripted")
+        terminal.press("Hello", "Enter")
+        terminal.wait_for("Reply 1.")
+        for line in ("!touch x\n", "!touch y\r\n", "/export json z\n", "/delete\n"):
+            terminal.paste(line, marked=False)
+            # Had Enter been obeyed, this would start a line of its own.
+            terminal.wait_for(line.strip())
+            terminal.type("?")
+            terminal.wait_for(f"› {line.strip()}?")
+            terminal.press("C-c")
+            wait_until(lambda: "?" not in terminal.screen())
+        assert not {"x", "y", "z"} & {path.stem for path in tmp_path.iterdir()}
+        terminal.paste("!touch meant\n", marked=False)
+        terminal.wait_for("› !touch meant")
+        terminal.press("Enter")
+        wait_until((tmp_path / "meant").exists)

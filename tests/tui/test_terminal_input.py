@@ -74,6 +74,7 @@ def test_no_key_code_crashes_the_parser(parts):
         ["one\rtwo\rthree"],
         ["one\r\ntwo\r\n"],
         ["one\rtw", "o\r", "three\r"],
+        ["\r!touch x\r"],
         ["if x:\n\ty"],
         ["\x1b[31mred\x1b[0m\rnext"],
     ],

@@ -1,6 +1,7 @@
 """Ties the editor to the chat on screen: its draft, its files, editing and sending."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -8,12 +9,20 @@ from typing import TYPE_CHECKING
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice, ignore
 from kvchat.sessions.attachments.sources import Address, Source, source_name
+from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Attachment, Message
 from kvchat.sessions.errors import NoMatch
-from kvchat.tui.chat.draft import Draft, Outgoing
-from kvchat.tui.chat.files import Pending, PendingMaterial
-from kvchat.tui.chat.mentions import find_mentions, mention
+from kvchat.tui.chat.attachment_names import positions_named
+from kvchat.tui.chat.draft import Draft, Outgoing, from_stored, joined, to_stored
+from kvchat.tui.chat.files import Pending, PendingMaterial, pending_name
+from kvchat.tui.chat.mentions import (
+    find_mentions,
+    mention,
+    mentioned_names,
+    with_public_addresses,
+    without_mentions,
+)
 from kvchat.tui.chat.view_model import ChatViewModel
 from kvchat.tui.jobs import JobRunner, run_abandonable
 from kvchat.tui.printable import one_line
@@ -40,7 +49,10 @@ class Composer:
         self._chat = chat
         # The editor's text when it was last exchanged with the draft: either side may change it.
         self._last_synced = ""
-        self._saved: dict[str | None, str] = {}
+        # For each chat, its drafts in the store that this window has read or written, and what the
+        # window held at that time. They differ when several drafts were joined on loading.
+        self._in_store: dict[str | None, list[StoredDraft]] = {}
+        self._saved: dict[str | None, list[StoredDraft]] = {}
         self._read_ahead_of: object = None
         # The draft that the latest /attach or !command adds to, even if it is sent meanwhile.
         self._attaching_to: Draft | None = None
@@ -52,13 +64,33 @@ class Composer:
 
     def load(self, chat: ChatViewModel) -> None:
         """Give a newly opened chat the draft that it was left with."""
-        key = _draft_key(chat)
-        self._saved[key] = self._store.draft(key)
-        chat.draft = Draft(self._editor.pastes.shorten(self._saved[key]))
+        key, pastes = _draft_key(chat), self._editor.pastes
+        self._in_store[key] = self._store.drafts(key)
+        chat.draft = from_stored(self._in_store[key], pastes, chat.conversation.tree)
+        self._saved[key] = to_stored(chat.draft, pastes)
 
     def forget(self, chat: ChatViewModel) -> None:
-        """Stop assuming what is stored as a chat's draft: the next save only adds to it."""
+        """Leave a chat's stored draft as it is, for whichever window opens the chat next."""
+        self._in_store.pop(_draft_key(chat), None)
         self._saved.pop(_draft_key(chat), None)
+
+    def store_again(self, chat: ChatViewModel) -> None:
+        """Have the next save write a chat's draft even if it has not changed."""
+        self._saved.pop(_draft_key(chat), None)
+
+    @contextmanager
+    def draft_set_aside(self) -> Iterator[None]:
+        """Empty the editor for a block, so that what it sends takes nothing of the draft along."""
+        self.sync()
+        chat = self._chat
+        waiting, chat.draft = chat.draft, Draft()
+        self._show()
+        try:
+            yield
+        finally:
+            self.sync()
+            chat.draft = joined([chat.draft, waiting])
+            self._show()
 
     def switch(self, chat: ChatViewModel) -> None:
         self.sync()
@@ -80,23 +112,25 @@ class Composer:
         self._show()
 
     def save(self, chats: Iterable[ChatViewModel]) -> None:
-        """Store each chat's unsent text, queued messages included."""
-        for key, parts in self._unsent(chats).items():
-            if (text := "\n".join(parts)) != self._saved.get(key, ""):
-                self._store.set_draft(key, text, replacing=self._saved.get(key, ""))
-                self._saved[key] = text
+        """Store each chat's draft and queued messages."""
+        for key, drafts in self._unsent(chats).items():
+            if drafts != self._saved.get(key, []):
+                self._store.save_drafts(key, drafts, replacing=self._in_store.get(key, []))
+                self._in_store[key] = self._saved[key] = drafts
 
     def unsent_text(self, chats: Iterable[ChatViewModel]) -> str:
-        return "\n".join(part for parts in self._unsent(chats).values() for part in parts)
+        drafts = (draft for drafts in self._unsent(chats).values() for draft in drafts)
+        return "\n".join(draft.text for draft in drafts if draft.text)
 
-    def _unsent(self, chats: Iterable[ChatViewModel]) -> dict[str | None, list[str]]:
+    def _unsent(self, chats: Iterable[ChatViewModel]) -> dict[str | None, list[StoredDraft]]:
         self.sync()
-        texts: dict[str | None, list[str]] = {key: [] for key in self._saved if key is None}
+        # Once the new chat is stored, its draft must leave the place that new chats share.
+        unsent: dict[str | None, list[StoredDraft]] = {None: []} if None in self._saved else {}
         for chat in chats:
             for draft in (*(queued.draft for queued in chat.queue), chat.draft):
-                parts = draft.stored(self._editor.pastes.expand)
-                texts.setdefault(_draft_key(chat), []).extend(parts)
-        return texts
+                stored = to_stored(draft, self._editor.pastes)
+                unsent.setdefault(_draft_key(chat), []).extend(stored)
+        return unsent
 
     def tray_lines(self) -> list[list[Span]]:
         """What will go with the message, its cost, and what it names in vain."""
@@ -127,13 +161,10 @@ class Composer:
         elif chat.needs_prepare and shown:
             chat.prepare()
 
-    def attach(self, source: Source | None) -> None:
-        """Add to the next message, or with None take everything off."""
+    def attach(self, source: Source) -> None:
+        """Add to the next message."""
         chat = self._chat
-        if source is None:
-            chat.draft.files = []
-            self.read_ahead()
-        elif chat.busy:
+        if chat.busy:
             # Its line above the editor says if it cannot be read.
             self._add(chat.draft, source)
         else:
@@ -146,6 +177,37 @@ class Composer:
                 return material if isinstance(source, Address) else source
 
             self._start_attaching(read, f"reading {one_line(source_name(source))}")
+
+    @property
+    def kept_attachments(self) -> tuple[Attachment, ...]:
+        """During an edit: the original message's attachments that still go with it."""
+        return self._kept(self._chat.draft)
+
+    @property
+    def has_attachments(self) -> bool:
+        return bool(self._chat.draft.files or self.kept_attachments)
+
+    def attached_names(self) -> list[str]:
+        """What `detach` can take off."""
+        self.sync()
+        kept = [each.name for each in self.kept_attachments]
+        return list(dict.fromkeys([*kept, *map(pending_name, self._chat.draft.files)]))
+
+    def detach(self, name: str | None) -> None:
+        """Take off what has this name or lies in this folder, or with None everything."""
+        self.sync()
+        draft = self._chat.draft
+        names = [pending_name(each) for each in draft.files]
+        named = range(len(names)) if name is None else positions_named([name], names)
+        draft.files = [each for at, each in enumerate(draft.files) if at not in named]
+        if draft.editing:
+            original = _names(draft.editing)
+            named = range(len(original)) if name is None else positions_named([name], original)
+            draft.detached |= frozenset(named)
+            # A mention that stayed in the text would attach its file again.
+            draft.shown = without_mentions(draft.shown, self._detached_mentions(draft))
+            self._show(undoable=True)
+        self.read_ahead()
 
     def paste(self) -> None:
         """Attach the clipboard's image. If it has none, type what was last copied in kvchat."""
@@ -204,7 +266,7 @@ class Composer:
         chat, draft = self._chat, self._chat.draft
         text, (files, missing) = self._text(draft), self._named(draft)
         self._warn_once(draft, missing)
-        kept = draft.editing.attachments if draft.editing else ()
+        kept = self._kept(draft)
         if not (text or kept or files):
             return
 
@@ -223,7 +285,10 @@ class Composer:
             self._discard_draft()
 
     def _text(self, draft: Draft) -> str:
-        text = self._editor.pastes.expand(draft.shown.rstrip().lstrip("\n"))
+        shown = draft.shown.rstrip().lstrip("\n")
+        if not draft.editing or draft.editing.role == "user":
+            shown = with_public_addresses(shown)
+        text = self._editor.pastes.expand(shown)
         if draft.shown.startswith("//") and not draft.editing:
             text = text[1:]
         return text if text.strip() else ""
@@ -233,11 +298,34 @@ class Composer:
         if draft.editing and draft.editing.role != "user":
             return [], []
         # An edit keeps the text that was attached at the time, not what the file holds now.
-        old = find_mentions(draft.editing.text if draft.editing else "")
+        original = draft.editing.text if draft.editing else ""
+        old = find_mentions(without_mentions(original, self._detached_mentions(draft)))
         new = find_mentions(draft.shown)
         named = [each for each in new.sources if each not in old.sources]
         missing = [name for name in new.missing if name not in old.missing]
         return list(dict.fromkeys([*draft.files, *named])), missing
+
+    def _kept(self, draft: Draft) -> tuple[Attachment, ...]:
+        """An edit loses what /detach took off, and what came from an @ that has left its text."""
+        if not (draft.editing and (original := draft.editing.attachments)):
+            return ()
+        taken_off = set(draft.detached)
+        before = mentioned_names(draft.editing.text)
+        now = mentioned_names(self._editor.pastes.expand(draft.shown))
+        if removed := before - now:
+            names = _names(draft.editing)
+            taken_off |= positions_named(removed, names) - positions_named(now & before, names)
+        return tuple(each for at, each in enumerate(original) if at not in taken_off)
+
+    def _detached_mentions(self, draft: Draft) -> set[str]:
+        """The names after @ in an edited message whose attachments /detach has all taken off."""
+        if not (draft.editing and draft.detached):
+            return set()
+        return {
+            name
+            for name in mentioned_names(draft.editing.text)
+            if (named := positions_named([name], _names(draft.editing))) and named <= draft.detached
+        }
 
     def _track(self) -> list[Pending]:
         chat = self._chat
@@ -255,7 +343,7 @@ class Composer:
         self, draft: Draft, files: list[Pending], listener: Listener, warn: bool = True
     ) -> tuple[Attachment, ...]:
         """From any thread. Raises KvchatError."""
-        kept = draft.editing.attachments if draft.editing else ()
+        kept = self._kept(draft)
         if not files:
             return kept
         from kvchat.sessions.attachments.material import attachments_of
@@ -318,6 +406,10 @@ class Composer:
         self._last_synced = draft.shown
         self._editor.put(draft.shown, undoable=undoable)
         self._track()
+
+
+def _names(message: Message) -> list[str]:
+    return [each.name for each in message.attachments]
 
 
 def _draft_key(chat: ChatViewModel) -> str | None:

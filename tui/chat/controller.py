@@ -108,7 +108,7 @@ class ChatController:
         changed = self.chat.take_in_changes()
         if changed and self.chat.deleted_elsewhere:
             # The stored draft went with the chat. Stored again, it becomes the new chat's.
-            self.composer.forget(self.chat)
+            self.composer.store_again(self.chat)
             self.save_drafts()
         return changed
 

@@ -80,8 +80,7 @@ class PendingMaterial:
         """What to show above the editor. `room` is how many tokens the context has left."""
         lines: list[list[Span]] = []
         for item, cost in self._costs.items():
-            name = source_name(item) if isinstance(item, Source) else item.name
-            lines.append([(f"+ {one_line(name)}", "primary"), _described(item, cost)])
+            lines.append([(f"+ {one_line(pending_name(item))}", "primary"), _described(item, cost)])
             if isinstance(cost, _Cost) and cost.material.left_out:
                 lines.append([(f"  left out: {one_line(cost.material.left_out_summary)}", "muted")])
         total = sum(cost.tokens for cost in self._costs.values() if isinstance(cost, _Cost))
@@ -98,6 +97,10 @@ class PendingMaterial:
         if item in self._costs:
             self._costs[item] = cost
             self._on_measured()
+
+
+def pending_name(item: Pending) -> str:
+    return source_name(item) if isinstance(item, Source) else item.name
 
 
 def _version(source: Source) -> Hashable:

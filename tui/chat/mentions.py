@@ -2,10 +2,11 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from kvchat.sessions.attachments.sources import Address, Folder, Source, find_source
+from kvchat.sessions.attachments.sources import Address, Folder, Source, find_source, source_name
 
 _MENTION = re.compile(r'(?<![^\s(\]])@(?:"([^"\n]+)"|(\S+))')
 _CODE = re.compile(r"^```.*?(?:^```|\Z)|`[^`\n]+`", re.DOTALL | re.MULTILINE)
@@ -40,7 +41,7 @@ def find_mentions(text: str) -> Mentions:
     """`@property` and `@someone` are just text, and so is anything in backticks."""
     sources, missing = [], []
     for quoted, bare in _MENTION.findall(_CODE.sub("`", text)):
-        name = quoted or (bare if os.path.lexists(bare) else _without_punctuation(bare))
+        name = _name(quoted, bare)
         source, is_path = find_source(name), bool(quoted or _LIKE_A_PATH.fullmatch(name))
         if source and (is_path or not (isinstance(source, Folder) and source.pattern)):
             sources.append(source)
@@ -49,13 +50,40 @@ def find_mentions(text: str) -> Mentions:
     return Mentions(list(dict.fromkeys(sources)), list(dict.fromkeys(missing)))
 
 
-def as_mention(source: Source) -> str:
+def mentioned_names(text: str) -> set[str]:
+    """What follows each @, whether or not it names anything now."""
+    return {_name(quoted, bare) for quoted, bare in _MENTION.findall(_CODE.sub("`", text))}
+
+
+def without_mentions(text: str, names: Collection[str]) -> str:
+    """The text with the @ taken from before these names, which leaves them as plain words."""
+
+    def plain(found: re.Match[str]) -> str:
+        return found[0][1:] if _name(*found.groups("")) in names else found[0]
+
+    return _MENTION.sub(plain, text) if names else text
+
+
+def with_public_addresses(text: str) -> str:
+    """The text to send: each @address in it is written as its attachment is named."""
+    addresses = [each for each in find_mentions(text).sources if isinstance(each, Address)]
+    # The longest goes first, since one address can be the start of another.
+    for address in sorted(addresses, key=lambda each: -len(each.url)):
+        text = text.replace(address.url, source_name(address))
+    return text
+
+
+def absolute_name(source: Source) -> str:
     """Text that names the same source from any working folder."""
     if isinstance(source, Address):
-        return mention(source.url)
+        return source.url
     if isinstance(source, Folder):
-        return mention(str(source.path.absolute().joinpath(*source.pattern)))
-    return mention(f"{source.path.absolute()}{f':{source.lines}' if source.lines else ''}")
+        return str(source.path.absolute().joinpath(*source.pattern))
+    return f"{source.path.absolute()}{f':{source.lines}' if source.lines else ''}"
+
+
+def _name(quoted: str, bare: str) -> str:
+    return quoted or (bare if os.path.lexists(bare) else _without_punctuation(bare))
 
 
 def _without_punctuation(word: str) -> str:

@@ -13,7 +13,7 @@ from kvchat.sessions.chat.records import Attachment, Message, Run
 from kvchat.sessions.chat.tools import Permission, PermissionRequest
 from kvchat.sessions.errors import DatabaseBusy, NotFound
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS
-from kvchat.tui.chat.draft import Draft, Outgoing, ReadAttachments
+from kvchat.tui.chat.draft import Draft, Outgoing, ReadAttachments, joined
 from kvchat.tui.chat.pending_writes import PendingWrites
 from kvchat.tui.jobs import JobRunner, run_abandonable
 from kvchat.tui.render.entries import Note
@@ -344,7 +344,7 @@ class ChatViewModel:
 
     def _return_queue(self) -> None:
         while self.queue:
-            self.draft = self.draft.with_returned(self.queue.pop().draft)
+            self.draft = joined([self.queue.pop().draft, self.draft])
             self.revision += 1
 
     def _keep_untried_model(self) -> None:

@@ -57,7 +57,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.controller: ChatController | None = None
         self.jobs = JobRunner(self, self.redraw, self.show_error)
         self.transcript = Transcript()
-        self.editor = Editor(self._submit, lambda before: suggest(self.controller, before))
+        self.editor = Editor(self._on_enter, lambda before: suggest(self.controller, before))
         # What was sent before the chat had loaded.
         self.sent_early: list[str] = []
         self._panels = {name: Panel(name) for name in ("header", "rule", "tray", "meter")}
@@ -93,13 +93,14 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         """The chat has loaded. Send what was entered meanwhile, and keep what is being typed."""
         self.controller = controller
         self.editor.earlier = controller.workspace.store.recent_inputs
-        typed, left = self.editor.text, []
-        for shown in self.sent_early:
-            self.editor.put(shown)
-            self._submit()
-            left.append(self.editor.text)
         if self.sent_early:
-            self.editor.put("\n".join(filter(None, [*left, typed])))
+            with controller.composer.draft_set_aside():
+                left = []
+                for shown in self.sent_early:
+                    self.editor.put(shown)
+                    self._submit()
+                    left.append(self.editor.text)
+                self.editor.put("\n".join(filter(None, left)))
             self.sent_early.clear()
         self.redraw()
         self.set_timer(WATCH_SECONDS, partial(self._watch_store, controller))
@@ -271,6 +272,16 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             with controller.guard():
                 controller.composer.read_ahead()
                 controller.save_drafts()
+
+    def _on_enter(self) -> None:
+        """Send the editor's text, unless it is a command and its Enter may have been pasted."""
+        if self.editor.may_be_pasting:
+            if self.controller and self.controller.composer.shell_command is not None:
+                return
+            if (typed := registry.parse(self.editor.text)) and not registry.is_harmless(*typed):
+                self.flash(f"This may be a paste. {self.keymap.name('editor.send')} runs it.")
+                return
+        self._submit()
 
     def _submit(self) -> None:
         shown, controller = self.editor.text, self.controller

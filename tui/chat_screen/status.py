@@ -49,7 +49,10 @@ def hints(
         state = "messages" if in_messages else "menu"
     elif controller and (controller.chat.busy or controller.chat.draft.editing):
         state = "busy" if controller.chat.busy else "editing"
-    return [("".join(map(keymap.name, ids.split())), meaning) for ids, meaning in _HINTS[state]]
+    keys = _HINTS[state]
+    if state in ("idle", "editing") and controller and controller.composer.has_attachments:
+        keys = [*keys[:2], ("chat.detach", "detach"), *keys[2:]]
+    return [("".join(map(keymap.name, ids.split())), meaning) for ids, meaning in keys]
 
 
 def notice(
@@ -75,7 +78,7 @@ def notice(
 
 def tray_lines(controller: ChatController) -> list[list[Span]]:
     chat = controller.chat
-    kept = chat.draft.editing.attachments if chat.draft.editing else ()
+    kept = controller.composer.kept_attachments
     names = [describe_attachments(kept)] if len(kept) > 2 else [each.name for each in kept]
     return [
         *(queued_line(each.draft.shown) for each in chat.queue),

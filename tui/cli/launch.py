@@ -160,6 +160,7 @@ class _Shutdown:
 
     def _keep_text(self) -> None:
         """Unsent text goes into the draft, or failing that onto the terminal, or into a file."""
+        from kvchat.sessions.chat.drafts import StoredDraft
         from kvchat.tui.cli.output import note
 
         screen = self._app.chat_screen
@@ -175,7 +176,7 @@ class _Shutdown:
             elif typed and not self._app.failure:
                 workspace, conversation = self._loader()
                 key = conversation.chat.id if conversation.stored else None
-                workspace.store.set_draft(key, typed, replacing="")
+                workspace.store.save_drafts(key, [StoredDraft(typed)])
             elif typed:
                 note(f"You had typed:\n{typed}")
         except BaseException:

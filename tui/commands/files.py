@@ -1,6 +1,7 @@
 """Commands that read or write files."""
 
 import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -36,9 +37,32 @@ EXPORTS = {
 
 
 def attach(controller: ChatController, typed: str) -> None:
-    if not typed and not controller.chat.draft.files:
+    composer = controller.composer
+    if typed:
+        composer.attach(require_source(unquoted(typed.removeprefix("@"))))
+    elif composer.has_attachments:
+        composer.detach(None)
+    else:
         raise KvchatError("Which file?", "Type /attach PATH, or @PATH in a message. Tab completes.")
-    controller.composer.attach(require_source(unquoted(typed.removeprefix("@"))) if typed else None)
+
+
+def detach(controller: ChatController, typed: str) -> None:
+    composer = controller.composer
+    if not (names := composer.attached_names()):
+        raise KvchatError("There is nothing to take off.", "To drop an @path, delete it as text.")
+    if typed:
+        composer.detach(unquoted(typed.removeprefix("@")))
+        if composer.attached_names() == names:
+            raise KvchatError(f"Nothing attached is called {typed}.", "/detach alone lists them.")
+        return
+    # An attached folder is one attachment for each file, so each top folder is offered too.
+    paths = [name for name in names if "/" in name and "://" not in name and name[:2] != "$ "]
+    folders = Counter(path.partition("/")[0] for path in paths)
+    options = [(f"{name}/", f"{name}/ ({n:,} files)") for name, n in folders.items() if n > 1]
+    options += [(name, name) for name in names]
+    if len(names) > 1:
+        options.insert(0, ("", "Everything"))
+    controller.choose("Take off which?", "", options, lambda name: composer.detach(name or None))
 
 
 def paste(controller: ChatController, typed: str) -> None:

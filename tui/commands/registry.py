@@ -93,6 +93,7 @@ GROUPS: dict[str, list[Command]] = {
             files.attach,
             arguments.attachments,
         ),
+        Command("detach", "[NAME]", "Take an attachment off the message", files.detach),
         Command("paste", "", "Attach the image on the clipboard", files.paste),
         Command("compact", "", "Summarise older turns to make room", compact.compact),
     ],
@@ -193,6 +194,14 @@ def parse(text: str) -> tuple[str, str] | None:
     """The name and argument of a typed command, or None for a message."""
     typed = _TYPED.fullmatch(text.rstrip())
     return (typed[1].lower(), typed[2] or "") if typed else None
+
+
+def is_harmless(name: str, argument: str) -> bool:
+    """Whether a command may run although it could be a pasted line.
+
+    An argument can name a file, an address or a program, so none that has one is harmless.
+    """
+    return not argument and _ALIASES.get(name, name) not in ("delete", "attach", "compact")
 
 
 def find(name: str) -> Command:

@@ -10,6 +10,7 @@ from textual.widgets.text_area import Edit, EditResult, Location
 
 from kvchat.tui.keys import EDITOR_KEYS
 from kvchat.tui.printable import is_unseen_text
+from kvchat.tui.terminal_input import BurstKey
 from kvchat.tui.themes import style_for
 from kvchat.tui.widgets.menu import Menu, Suggestion
 from kvchat.tui.widgets.pastes import Pastes
@@ -41,6 +42,8 @@ class Editor(TextArea):
         # Whether the text opens with a ! from the keyboard, and not from a paste or a stored text.
         self.opens_with_own_bang = False
         self._is_bang_pressed = False
+        # Whether the key being handled may be the end of a paste that the terminal did not mark.
+        self.may_be_pasting = False
         self._commands: set[str] = set()
 
     @property
@@ -75,6 +78,7 @@ class Editor(TextArea):
         # Textual runs bindings from the app's queue, where in a burst of input they fall out of
         # step with the letters around them. Here they run in the order typed.
         self._is_bang_pressed = event.character == "!"
+        self.may_be_pasting = isinstance(event, BurstKey)
         if event.is_printable:
             return
         if is_unseen_text(event.character or ""):

@@ -1,7 +1,7 @@
 """Long pastes, which the editor shows as markers."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kvchat.tui.printable import printable
 
@@ -34,6 +34,25 @@ class Pastes:
 
     def expand(self, shown: str) -> str:
         return _MARKER.sub(lambda marker: self._texts.get(marker[0], marker[0]), shown)
+
+    def folds(self, shown: str) -> tuple[tuple[int, int], ...]:
+        """The start and end of each folded paste in the expanded text."""
+        folds, growth = [], 0
+        for start, end in self.markers(shown):
+            length = len(self._texts[shown[start:end]])
+            folds.append((start + growth, start + growth + length))
+            growth += length - (end - start)
+        return tuple(folds)
+
+    def refold(self, text: str, folds: Sequence[tuple[int, int]] | None) -> str:
+        """What the editor showed, given the expanded text and its `folds`."""
+        if folds is None:
+            return self.shorten(text)
+        shown, done = "", 0
+        for start, end in folds:
+            shown += text[done:start] + self._fold(text[start:end])
+            done = end
+        return shown + text[done:]
 
     def unfold(self, shown: str) -> str:
         """Like `expand`, but only for pastes that the editor can safely hold."""

@@ -11,7 +11,7 @@ from kvchat.sessions.errors import NotFound, StoreError
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.store.chats import Store
 from tests.support.records import AWKWARD, chain, full_record, records
-from tests.support.stores import spawn
+from tests.support.stores import add_draft, draft_text, spawn
 
 STREAMING = Message("r", "m0", "assistant", "", status="streaming")
 
@@ -157,12 +157,12 @@ def test_one_batch_may_hold_a_chat_twice(store):
 
 def test_drafts_are_kept_for_each_chat_and_go_with_it(store):
     store.add_chat(chain("a"))
-    store.set_draft(None, "new")
-    store.set_draft("chat", AWKWARD)
-    assert (store.draft(None), store.draft("chat")) == ("new", AWKWARD)
+    add_draft(store, None, "new")
+    add_draft(store, "chat", AWKWARD)
+    assert (draft_text(store, None), draft_text(store, "chat")) == ("new", AWKWARD)
     store.delete_chat("chat")
-    store.set_draft("chat", "late")
-    assert (store.draft(None), store.draft("chat")) == ("new", "")
+    add_draft(store, "chat", "late")
+    assert (draft_text(store, None), draft_text(store, "chat")) == ("new", "")
 
 
 def test_recent_inputs_are_the_users_newest_first(store):

@@ -16,7 +16,7 @@ from kvchat.sessions.store.backups import INTERVAL_SECONDS, Backups
 from kvchat.sessions.store.chats import Store
 from kvchat.sessions.store.recovery import recover
 from tests.support.records import chain
-from tests.support.stores import files_holding, spawn
+from tests.support.stores import add_draft, files_holding, spawn
 
 SECRET = "qzxjvkwsecret"
 
@@ -149,7 +149,7 @@ def test_damage_never_displaces_a_good_backup(home):
     good = backups(home)
     ruin_page(home, b"RUINED")
     with Store(home) as store:
-        store.set_draft(None, "a write, so that a backup is due")
+        add_draft(store, None, "a write, so that a backup is due")
     assert sorted(good[0].parent.iterdir()) == good
 
 
@@ -179,7 +179,7 @@ def test_a_read_only_home_is_named(home, monkeypatch):
         lambda *_, **__: sqlite3.connect(read_only, uri=True, isolation_level=None),
     )
     with Store(home) as store, pytest.raises(StoreError, match=r"Cannot write.*KVCHAT_HOME"):
-        store.set_draft(None, "x")
+        add_draft(store, None, "x")
 
 
 def test_a_home_that_cannot_be_made_is_named(tmp_path):
@@ -199,7 +199,7 @@ def plant_secret(store):
     record = chain(SECRET, chat_id="secret", title=SECRET, settings=ChatSettings(system=SECRET))
     store.add_chat(record)
     store.add_chat(chain("kept", chat_id="kept"))
-    store.set_draft("secret", SECRET)
+    add_draft(store, "secret", SECRET)
     sizes = random.Random(1)
     for number in range(30):
         text = f"{SECRET} " * sizes.randint(1, 500)
@@ -221,7 +221,7 @@ def planted(home):
 
 def test_deleted_text_leaves_every_file_while_others_have_it_open(home, planted):
     with Store(home) as store, Store(home) as other:
-        other.set_draft("secret", SECRET * 2)
+        add_draft(other, "secret", SECRET * 2)
         store.delete_chat("secret")
         assert files_holding(home.data, SECRET[2:]) == []
         assert len(other.load("kept").messages) == 31

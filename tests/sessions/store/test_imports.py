@@ -12,7 +12,7 @@ from kvchat.sessions.exchange.importers.importer import import_paths
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.store.chats import Store
 from tests.support.exports import chatgpt_chain, turns
-from tests.support.stores import files_holding, lines
+from tests.support.stores import add_draft, files_holding, lines
 
 
 def test_it_is_undone_in_a_later_process_and_leaves_no_text(home, store, bring):
@@ -55,7 +55,7 @@ def test_an_extended_chat_goes_back_to_what_it_was(store, bring):
     [
         lambda store, chat, leaf: store.add_messages(chat, [Message("mine", leaf, "user", "x")]),
         lambda store, chat, leaf: store.add_messages(chat, [Message("mine", None, "user", "x")]),
-        lambda store, chat, leaf: store.set_draft(chat, "unsent"),
+        lambda store, chat, leaf: add_draft(store, chat, "unsent"),
         lambda store, chat, leaf: store.set_label(chat, leaf, "good"),
         lambda store, chat, leaf: store.update_chat(chat, title="Mine"),
         lambda store, chat, leaf: store.update_chat(chat, pinned=True),

@@ -15,7 +15,7 @@ from kvchat.sessions.store.chats import Store
 from kvchat.sessions.store.database import Database
 from kvchat.sessions.store.migrations import MIGRATIONS
 from tests.support.records import full_record
-from tests.support.stores import spawn
+from tests.support.stores import draft_text, spawn
 
 VERSION_1 = Path(__file__).parent.parent / "fixtures" / "chats-version-1.db"
 CURRENT = len(MIGRATIONS)
@@ -56,7 +56,7 @@ def test_a_version_1_database_opens_whole(home):
     record = full_record()
     with Store(home) as store:
         assert store.load(record.chat.id) == record
-        assert store.draft(record.chat.id) == "And low water?"
+        assert draft_text(store, record.chat.id) == "And low water?"
         assert [hit.message_id for hit in store.search("本語")] == ["q2"]
         store.add_messages(record.chat.id, [Message("new", "q2", "assistant", "Later.")])
         store.delete_chat(record.chat.id)

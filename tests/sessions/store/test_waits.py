@@ -13,6 +13,7 @@ from kvchat.sessions.store import chats, database
 from kvchat.sessions.store.chats import Store
 from kvchat.sessions.store.files import maintenance
 from tests.support.records import chain
+from tests.support.stores import add_draft, draft_text
 
 
 @contextmanager
@@ -34,10 +35,10 @@ def stopped_once_it_says(words):
 def test_a_write_waits_for_another_writer(home, store):
     with holding(home, "BEGIN IMMEDIATE") as other:
         with stopped_once_it_says("chat database"):
-            store.set_draft(None, "dropped")
+            add_draft(store, None, "dropped")
         with cancellable(lambda event: other.rollback(), Cancel()):
             store.add_chat(chain("kept"))
-    assert (store.draft(None), store.chat_ids()) == ("", {"chat"})
+    assert (draft_text(store, None), store.chat_ids()) == ("", {"chat"})
 
 
 def test_opening_waits_for_a_program_that_locks_out_readers(home):
@@ -64,4 +65,4 @@ def test_a_wait_that_never_ends_becomes_an_error(home, monkeypatch):
         holding(home, "BEGIN IMMEDIATE"),
         pytest.raises(StoreError, match="locked"),
     ):
-        store.set_draft(None, "x")
+        add_draft(store, None, "x")

@@ -3,6 +3,8 @@
 import sqlite3
 from contextlib import closing, contextmanager
 
+from tests.support.stores import draft_text
+
 WAITING = "waiting for another process that is using the chat database"
 
 
@@ -24,7 +26,7 @@ async def test_messages_commands_and_drafts_wait_their_turn(start, home):
             await app.see(WAITING, "queued two", "queued three", "› unsent")
             assert app.path == ["one", "Reply 1."]
         await app.see("Reply 3.", " Later ")
-        await app.until(lambda: store.draft(chat_id) == "unsent")
+        await app.until(lambda: draft_text(store, chat_id) == "unsent")
         assert app.path[2::2] == ["two", "three"] and WAITING not in app.text
 
 
@@ -35,7 +37,7 @@ async def test_escape_takes_a_waiting_message_back(start, home):
             await app.see("queued one")
             await app.press("escape")
             await app.see("› one")
-        await app.until(lambda: app.workspace.store.draft(None) == "one")
+        await app.until(lambda: draft_text(app.workspace.store, None) == "one")
         assert app.path == []
 
 

@@ -8,6 +8,7 @@ from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from kvchat.tui.chat_screen import screen
 from tests.support.records import chain
+from tests.support.stores import draft_text
 
 
 @pytest.fixture
@@ -62,11 +63,11 @@ async def test_a_chat_deleted_elsewhere_stays_on_screen_and_keeps_its_draft(star
     store = other.workspace.store
     async with start("shared") as app:
         app.editor.type("half a thought")
-        await app.until(lambda: store.draft("shared"))
+        await app.until(lambda: draft_text(store, "shared"))
         other.workspace.delete_chat("shared")
         await app.see("deleted in another window", "message 39.")
         await app.press("enter")
-        assert app.editor.text == store.draft(None) == "half a thought"
+        assert app.editor.text == draft_text(store, None) == "half a thought"
         await app.press("shift+tab", "f")
         await app.see("(fork)")
         assert len(store.load(store.latest()).messages) == 40
