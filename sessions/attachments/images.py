@@ -56,7 +56,7 @@ def image_attachment(name: str, data: bytes) -> Attachment:
     try:
         # Pillow warns of large sizes and odd metadata, and both are dealt with here.
         with warnings.catch_warnings(action="ignore"):
-            return Attachment(name, "", image=_converted(data))
+            return Attachment(name, _note_of_frames(data), image=_converted(data))
     except PIL.Image.DecompressionBombError as error:
         raise InputError(
             f"{name} has over {MAX_IMAGE_PIXELS // 10**6} million pixels.", "Attach a smaller copy."
@@ -76,6 +76,17 @@ def readable_image(name: str, data: bytes) -> Attachment | None:
         return image_attachment(name, data) if is_image(data) else None
     except InputError:
         return None
+
+
+def _note_of_frames(data: bytes) -> str:
+    """Tells the model and the user that an animation or a scan has more than is sent."""
+    import PIL.Image
+
+    picture = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+    # A camera's MPO file holds one photo, with previews of it.
+    if picture.format == "MPO" or not getattr(picture, "is_animated", False):
+        return ""
+    return f"Only the first {'page' if picture.format == 'TIFF' else 'frame'} is shown.\n"
 
 
 def _converted(data: bytes) -> Image:

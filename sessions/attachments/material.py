@@ -64,6 +64,10 @@ class Material:
         facts = [] if is_whole else [f"{count:,} file{'s' * (count != 1)}"]
         if is_whole and (image := self.attachments[0].image):
             facts.append(f"{image.width} × {image.height} image")
+        # An image's text says what is missing from it.
+        facts += dict.fromkeys(
+            each.text.strip(".\n").lower() for each in self.attachments if each.image and each.text
+        )
         if recoded := [each.encoding for each in self.attachments if each.encoding]:
             some = "" if is_whole else f"{len(recoded):,} "
             facts.append(f"{some}read as {' or '.join(dict.fromkeys(recoded))}")

@@ -133,3 +133,14 @@ def test_a_folder_leaves_pictures_out_and_a_glob_for_them_does_not(tmp_path):
     for named in ("*.webp", "shot.webp"):
         (file,) = read_material(f"{tmp_path}/{named}").attachments
         assert (file.image.media_type, file.image.width) == ("image/png", 256)
+
+
+@pytest.mark.parametrize(("kind", "part"), [("GIF", "frame"), ("TIFF", "page")])
+def test_the_model_and_the_user_are_told_of_frames_that_are_not_sent(tmp_path, kind, part):
+    first, second = (PIL.Image.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    first.save(tmp_path / "many", kind, save_all=True, append_images=[second])
+    first.save(tmp_path / "one", kind)
+    many = read_material(tmp_path / "many")
+    assert many.attachments[0].text == f"Only the first {part} is shown.\n"
+    assert f"only the first {part} is shown" in many.facts
+    assert read_material(tmp_path / "one").attachments[0].text == ""
