@@ -18,6 +18,8 @@ class Cancel:
     def __init__(self) -> None:
         self._asked = threading.Event()
         self._hooks: list[Callable[[], None]] = []
+        # Makes each hook run once, however many threads stop. A signal handler may re-enter it.
+        self._guard = threading.RLock()
         self.stopped = False
         # When someone began to wait for this work, by `time.monotonic`.
         self.hurried_at: float | None = None
@@ -35,11 +37,11 @@ class Cancel:
         self._asked.set()
 
     def stop(self) -> None:
-        if self.stopped:
-            return
-        self.stopped = True
-        self.preempt()
-        for hook in list(self._hooks):
+        with self._guard:
+            hooks = [] if self.stopped else list(self._hooks)
+            self.stopped = True
+            self.preempt()
+        for hook in hooks:
             hook()
 
     def check(self) -> None:
@@ -57,9 +59,11 @@ class Cancel:
     @contextmanager
     def on_stop(self, hook: Callable[[], None]) -> Iterator[None]:
         """Call `hook` if a stop comes during the block, to break a blocking call."""
-        self._hooks.append(hook)
-        try:
+        with self._guard:
             self.check_stopped()
+            self._hooks.append(hook)
+        try:
             yield
         finally:
-            self._hooks.remove(hook)
+            with self._guard:
+                self._hooks.remove(hook)

@@ -29,6 +29,17 @@ class Status:
 
 
 @dataclass(frozen=True, slots=True)
+class Waiting(Status):
+    """A slow step that is a wait for something else, which `what` names."""
+
+    what: str = ""
+
+    @classmethod
+    def on(cls, what: str) -> "Waiting":
+        return cls(f"waiting for {what}", what=what)
+
+
+@dataclass(frozen=True, slots=True)
 class Notice:
     """Something that the user should be told once."""
 

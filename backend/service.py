@@ -116,7 +116,7 @@ class Backend:
 
     def prepare(self, target: Target, job: Job, report: Report, cancel: Cancel) -> PrepareResult:
         """Do a job ahead of the user, and report whether its history's state is saved."""
-        owner = job.history.owner
+        owner = job.history.policy.owner
         follow_up = self._follow_ups.get(owner)
         is_done_by_saving = follow_up is not None and follow_up.serves(target, job)
         result = self.wait_for_save(owner, report, cancel, now=not is_done_by_saving)
@@ -130,9 +130,9 @@ class Backend:
     def _after_earlier_work(self, target: Target, request: Request) -> Request:
         """End the saving of the chat's last turn, and tell the request how long that took."""
         history, back_to_back = request.history, request.reply_tag is None
-        if follow_up := self._follow_ups.get(history.owner):
+        if follow_up := self._follow_ups.get(history.policy.owner):
             back_to_back |= follow_up.make_way_for(target, history)
-        delay = self._delays.pop(history.owner, None)
+        delay = self._delays.pop(history.policy.owner, None)
         delay = delay if delay and delay.has_just_ended else None
         return replace(request, delay=delay, back_to_back=back_to_back)
 
@@ -157,7 +157,7 @@ class Backend:
             if (is_complete or was_stopped) and (answered := request.next_history(was_stopped)):
                 save = partial(self._save_turn, responder)
                 follow_up = FollowUp(self._home, responder.head, SaveTurn(answered), save)
-                self._follow_ups[answered.owner] = follow_up
+                self._follow_ups[answered.policy.owner] = follow_up
             else:
                 responder.release()
         return is_complete
@@ -172,7 +172,7 @@ class Backend:
                 return
         finally:
             responder.release()
-            self._delays[run.job.history.owner] = run.delay
+            self._delays[run.job.history.policy.owner] = run.delay
         self._queue_and_run(responder.head.target, run)
 
     def _queue_and_run(self, target: Target, run: JobRun) -> None:
@@ -192,7 +192,7 @@ class Backend:
                     raise
                 recovery.after_job_failed(error)
             finally:
-                self._delays[run.job.history.owner] = run.delay
+                self._delays[run.job.history.policy.owner] = run.delay
 
     def _unpacking_ahead(
         self, target: Target, history: History | None
@@ -201,7 +201,7 @@ class Backend:
         checkpoint = None
         if history and not isinstance(target, ServerTarget):
             state = running_engine(self._home)
-            if not (state and is_resident(self._run.slots, state.instance, history.owner)):
+            if not (state and is_resident(self._run.slots, state.instance, history.policy.owner)):
                 signature = known_signature(self._home, target)
                 checkpoint = likely_checkpoint(self._cache.boundary_index, signature, history)
         staging = Staging(self._run.staging, self._cache.client, own=True)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.events import Report, Status, ignore
+from kvchat.backend.events import Report, Waiting, ignore
 
 POLL_SECONDS = 0.01
 # A shorter wait is not worth a message.
@@ -65,7 +65,7 @@ class Wait:
             self._describe_at = time.monotonic() + _DESCRIBE_EVERY_SECONDS
             if (text := self._describe()) != self._described:
                 self._described = text
-                self._report(Status(f"waiting for {text}"))
+                self._report(Waiting.on(text))
 
     def pause(self) -> None:
         self.check()

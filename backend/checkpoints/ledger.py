@@ -18,7 +18,7 @@ MOST_CHUNKS = 2**22
 STEP_SPACING = 4096
 _IS_EXTRA = " OR ".join(f"m.tag LIKE '%{kind.value}'" for kind in BoundaryKind if kind.value)
 # Other chats start from the state after attachments, and cannot cut this chat's later ones back.
-_PINNED = f"""(m.tag LIKE '%{BoundaryKind.MATERIAL.value}'
+_PINNED = f"""(m.tag LIKE '%{BoundaryKind.ATTACHMENTS.value}'
     OR EXISTS (SELECT 1 FROM pins p WHERE p.owner = m.owner AND p.tag = m.tag))"""
 _HELD = f"""
 SELECT c.id, c.parent, c.length - coalesce(before.length, 0), c.used_at,

@@ -13,7 +13,7 @@ from kvchat.backend.checkpoints.records import BoundaryId, CacheError, CacheName
 from kvchat.backend.checkpoints.staging import discard, is_in_ram
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.errors import Cancelled
-from kvchat.backend.events import Event, Status
+from kvchat.backend.events import Event, Waiting
 from kvchat.backend.tokens import Tokens, common_length
 from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
 
@@ -104,8 +104,8 @@ class Packer:
         self._cancel.check()
 
     def _note_wait(self, event: Event) -> None:
-        if isinstance(event, Status):
-            self._waiting_for = event.text.removeprefix("waiting for ")
+        if isinstance(event, Waiting):
+            self._waiting_for = event.what
 
     def _pack(
         self,

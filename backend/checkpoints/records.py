@@ -60,7 +60,7 @@ class BoundaryKind(Enum):
     # Where the next user message begins.
     MESSAGE = ""
     # Where a message's attachments end, so that any question about them starts there.
-    MATERIAL = "/material"
+    ATTACHMENTS = "/material"
     # All but the last token of a prompt, so that another reply reads one token.
     RETRY = "/retry"
     # As much of that prompt as later prompts keep, for templates that rewrite its end.
@@ -69,8 +69,10 @@ class BoundaryKind(Enum):
     CONTINUE = "/continue"
     # Where the results of a reply's tool calls begin. It serves that turn alone.
     STEP = "/step"
-    # Progress through a long text, kept only until something builds on it.
-    PARTIAL = "/partial"
+    # Progress through a long text, so that a change near its end does not cost all of it.
+    PROGRESS = "/partial"
+    # The start of the file, piped input or line in which two prompts were seen to differ.
+    DIVERGENCE = "/divergence"
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class BoundaryId:
     kind: BoundaryKind = BoundaryKind.MESSAGE
     # Whether the owner will go on from here. Eviction takes such a state last.
     latest: bool = False
+    # The owner's group, as in its `CachePolicy`.
+    group: str = ""
+    # Tells apart the many PROGRESS or DIVERGENCE states of one message. 0 for the other kinds.
+    position: int = 0
 
     @property
     def tag(self) -> str:

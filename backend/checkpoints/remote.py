@@ -36,7 +36,7 @@ def add_remote(
     with store.writing(), store.index.transaction() as db:
         _drop_same(db, namespace, tokens)
         columns = {"size": size, "remote_name": name, "ready": True}
-        partial = boundary_id.kind is BoundaryKind.PARTIAL
+        partial = boundary_id.kind is BoundaryKind.PROGRESS
         added = ledger.insert(db, namespace.key, tokens, [], partial=partial, **columns)
         ledger.thin_before(db, added, boundary_id, store.settings.min_step)
 

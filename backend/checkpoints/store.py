@@ -280,6 +280,6 @@ def _enter(
         ids.append(chunk)
     rows = ((chunk, piece.length) for chunk, piece in novel.items())
     db.executemany("INSERT INTO chunks VALUES (?, x'', ?, NULL, NULL, 0, 0)", rows)
-    size, partial = sum(piece.length for piece in pieces), boundary_id.kind is BoundaryKind.PARTIAL
+    size, partial = sum(piece.length for piece in pieces), boundary_id.kind is BoundaryKind.PROGRESS
     added = ledger.insert(db, namespace.key, tokens, ids, size=size, ready=False, partial=partial)
     return added, novel

@@ -33,11 +33,11 @@ class _Text:
         """The text that gives exactly the first `count` tokens, if there is one."""
         if count == len(self.tokens):
             return self.text
-        text = self.text.encode()[: self._ends[count - 1]].decode(errors="ignore")
+        text = self.text.encode()[: self.token_ends[count - 1]].decode(errors="ignore")
         return text if self.api.tokenize(text, self.is_start) == self.tokens[:count] else None
 
     @cached_property
-    def _ends(self) -> list[int]:
+    def token_ends(self) -> list[int]:
         """The byte at which each token ends."""
         data, ends, at = self.text.encode(), [], 0
         for piece in self.api.pieces(self.text, self.is_start):
@@ -86,6 +86,20 @@ class ImagePrompts:
             tokens += following.tokens
         self._prompts.append(_Prompt(tokens, texts, found))
         return tokens
+
+    def token_ends(self, text: str, images: Mapping[str, Image]) -> list[int]:
+        """For each token that `tokenize` gives, the byte of `text` at which it ends."""
+        ends: list[int] = []
+        start = offset = 0
+        for match in PLACEHOLDER.finditer(text) if images else ():
+            if (image := images.get(match[1])) and self._vision:
+                before = self._text(text[start : match.start()], is_start=not start)
+                ends += (offset + end for end in before.token_ends)
+                offset += len(text[start : match.end()].encode())
+                ends += [offset] * self._vision.count(self._api, image)
+                start = match.end()
+        rest = self._text(text[start:], is_start=not start)
+        return ends + [offset + end for end in rest.token_ends]
 
     def request(self, tokens: Tokens) -> dict[str, object] | None:
         """The prompt that reads exactly these tokens, which hold images. None if there is none."""

@@ -89,13 +89,15 @@ class Boundaries:
     def _find_material(self, count: int) -> Boundary | None:
         history = self._history
         # An exact chat's bits depend on where its reading is split, so that must never change.
-        if history.exact or not (message := history.messages[count]).material_length:
+        if history.policy.exact or not (message := history.messages[count]).attachments_length:
             return None
-        boundary_id = history.boundary_id(count + 1, BoundaryKind.MATERIAL)
+        boundary_id = history.boundary_id(count + 1, BoundaryKind.ATTACHMENTS)
         if (known := self._recall(boundary_id)) and known.fits(self._tokens):
             length = known.length
         else:
-            opening = self._renderer.opening(history.first(count), message, message.material_length)
+            opening = self._renderer.opening(
+                history.first(count), message, message.attachments_length
+            )
             length = common_length(opening, self._tokens)
         is_worthwhile = self.length(count) + LEAST_MATERIAL <= length < len(self._tokens)
         return Boundary(boundary_id, self._tokens[:length]) if is_worthwhile else None

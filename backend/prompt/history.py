@@ -1,37 +1,24 @@
-"""One branch of a chat, as the backend is given it."""
+"""One branch of a chat, as the backend is given it: all that decides a prompt's tokens."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Literal, NamedTuple
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind
 from kvchat.backend.events import ToolCall
 from kvchat.backend.images import Image
+from kvchat.backend.prompt.parts import Content, File, Part, Reasoning, Text, ThinkTags, ToolResult
 from kvchat.backend.tokens import digest_of
 
 ROOT_TAG = ""
 # Among a reply's conditions if it was made with its model's defaults, which 0.1.0 did not have.
 DEFAULTS_CONDITION = "model_defaults"
-THINK_TAG_NAMES = ("think", "thinking", "thought")
-_THINK_TAGS = re.compile(rf"\s*<({'|'.join(THINK_TAG_NAMES)})>\s*\|(\s*</\1>\s*)?")
 
-
-class ThinkTags(NamedTuple):
-    """The tags, with their white space, around reasoning that came inside a reply's text."""
-
-    opening: str
-    # Empty if the reply ended while it was still reasoning.
-    closing: str
-
-
-def stored_think_tags(value: object) -> ThinkTags | None:
-    """None unless `value` is a pair of tags: it may come from an imported file."""
-    match value:
-        case [str(opening), str(closing)] if _THINK_TAGS.fullmatch(f"{opening}|{closing}"):
-            return ThinkTags(opening, closing)
-    return None
+Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
+_Kind = TypeVar("_Kind")
 
 
 class ToolDefinition(NamedTuple):
@@ -41,58 +28,94 @@ class ToolDefinition(NamedTuple):
     parameters: str
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class HistoryMessage:
-    role: Literal["system", "user", "assistant", "tool"]
-    text: str
+    role: Role
+    parts: tuple[Part, ...]
     # The owner's name for the point after this message. The backend gives it no meaning.
-    tag: str
-    reasoning: str = ""
-    calls: tuple[ToolCall, ...] = ()
+    tag: str = ""
     interrupted: bool = False
-    think_tags: ThinkTags | None = None
-    # How many characters at the start of `text` are attachments.
-    material_length: int = 0
-    # On a tool result: the call that it answers.
-    call_id: str | None = None
-    # Those whose placeholders are in `text`.
-    images: tuple[Image, ...] = ()
+
+    @classmethod
+    def of(cls, role: Role, text: str, *more: Part, tag: str = "") -> "HistoryMessage":
+        """A message of plain text, and perhaps reasoning or calls."""
+        return cls(role, (Text(text), *more), tag)
+
+    @cached_property
+    def text(self) -> str:
+        return "".join(part.text for part in self.parts_of(Content))
+
+    @cached_property
+    def images(self) -> tuple[Image, ...]:
+        return tuple(image for part in self.parts_of(Content) for image in part.images)
+
+    @cached_property
+    def calls(self) -> tuple[ToolCall, ...]:
+        return tuple(self.parts_of(ToolCall))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts_of(Reasoning))
+
+    @property
+    def think_tags(self) -> ThinkTags | None:
+        return next((part.tags for part in self.parts_of(Reasoning)), None)
+
+    @property
+    def call_id(self) -> str | None:
+        """The call that a tool result answers."""
+        return next((part.call_id for part in self.parts_of(ToolResult)), None)
+
+    @property
+    def attachments_length(self) -> int:
+        """How many characters of `text` lie before the end of the last attachment."""
+        return max((end for part, _, end in self.spans() if isinstance(part, File)), default=0)
+
+    def spans(self) -> list[tuple[Content, int, int]]:
+        """Each content part, with the characters of `text` at which it starts and ends."""
+        spans, start = [], 0
+        for part in self.parts_of(Content):
+            spans.append((part, start, start + len(part.text)))
+            start += len(part.text)
+        return spans
+
+    def parts_of(self, kind: type[_Kind]) -> list[_Kind]:
+        return [part for part in self.parts if isinstance(part, kind)]
+
+    def replacing(self, kind: type, *parts: Part) -> "HistoryMessage":
+        """The message with these parts in place of all its parts of one kind."""
+        kept = (part for part in self.parts if not isinstance(part, kind))
+        return replace(self, parts=(*kept, *parts))
+
+    def with_text(self, text: str) -> "HistoryMessage":
+        """The message with other content, which may hold the same images."""
+        return self.replacing(Content, Text(text, self.images))
+
+
+class Layout(Enum):
+    """How the messages reach the chat template."""
+
+    # Neighbours of one role are joined, so that any template accepts them.
+    ALTERNATING = auto()
+    # They keep their roles and order, if the template takes any order.
+    AS_SENT = auto()
+    # A text completion has no template: the messages' texts, joined, are the whole prompt.
+    RAW_TEXT = auto()
 
 
 @dataclass(frozen=True)
-class History:
-    """All that decides a prompt's tokens, and whose checkpoints they are."""
+class PromptOptions:
+    """What the chat template is told besides the messages."""
 
-    # The chat's id.
-    owner: str
-    messages: tuple[HistoryMessage, ...]
-    # The date that the template is told.
     day: date
-    system: str = ""
     thinking: bool | None = None
-    # False once the template is known to show old messages the same with and without thinking.
-    thinking_matters: bool = True
-    exact: bool = False
-    # Set for states from a bundle, which may serve only the chat that came with them.
-    scope: str | None = None
-    # Set if it may start from checkpoints, but must leave no token on disk.
-    is_temporary: bool = False
-    # Names the summary that the messages open with, if they do.
-    summary: str = ""
-    # What the last reply's state depended on. None if the chat has never been read.
-    conditions: Mapping[str, str] | None = None
-    # Without any, calls and results among the messages are shown to the model as text.
-    tools: tuple[ToolDefinition, ...] = ()
-    # Request fields that steer the calls, such as `tool_choice`. They may change the prompt.
-    tool_options: tuple[tuple[str, str | bool], ...] = ()
-    # Set if messages keep their roles and are not merged, where the template takes any order.
-    as_sent: bool = False
-    # Set for a text completion: the messages' texts, joined, are the whole prompt.
-    is_text: bool = False
-    # False if it may start from checkpoints and stay in the slot, but is worth none of its own.
-    is_worth_saving: bool = True
     # The reasoning effort that the chat asks for.
     effort: str | None = None
+    layout: Layout = Layout.ALTERNATING
+    # Request fields that steer the calls, such as `tool_choice`. They may change the prompt.
+    tool_options: tuple[tuple[str, str | bool], ...] = ()
+    # The model on which the chat began without that model's defaults, if it did.
+    model_without_defaults: str | None = field(default=None, compare=False)
 
     # These follow from the model, and are filled in once that is known.
 
@@ -100,19 +123,36 @@ class History:
     default_thinking: bool | None = field(default=None, compare=False)
     # The template's word for the effort. None if it is not told one.
     template_effort: str | None = field(default=None, compare=False)
+    # False if the template shows old messages the same with and without thinking.
+    thinking_matters: bool = field(default=True, compare=False)
 
     @property
     def thinks(self) -> bool | None:
         """None leaves it to the template."""
         return self.default_thinking if self.thinking is None else self.thinking
 
-    @property
+
+@dataclass(frozen=True)
+class History:
+    messages: tuple[HistoryMessage, ...]
+    options: PromptOptions
+    system: str = ""
+    # Without any, calls and results among the messages are shown to the model as text.
+    tools: tuple[ToolDefinition, ...] = ()
+    policy: CachePolicy = field(default_factory=lambda: CachePolicy(""))
+
+    @cached_property
     def prompt_digest(self) -> str:
         """Names all that shapes the prompt besides the messages."""
-        thinking = self.thinks if self.thinking_matters else None
+        options = self.options
+        thinking = options.thinks if options.thinking_matters else None
         # Absent when unset, so that other chats keep the digests that they are stored under.
-        effort = [self.template_effort] if self.template_effort else []
-        return digest_of([self.system, self.day, thinking, *self.tools, *effort])
+        effort = [options.template_effort] if options.template_effort else []
+        return digest_of([self.system, options.day, thinking, *self.tools, *effort])
+
+    @property
+    def is_text(self) -> bool:
+        return self.options.layout is Layout.RAW_TEXT
 
     @property
     def last_step(self) -> int | None:
@@ -142,6 +182,9 @@ class History:
         """The number of messages before each user message: where the boundaries are."""
         return [count for count, message in enumerate(self.messages) if message.role == "user"]
 
+    def with_options(self, **changes: Any) -> "History":
+        return replace(self, options=replace(self.options, **changes))
+
     def with_reasoning_in_tags(self) -> "History":
         """Reasoning that came in tags goes back into its reply's text, as it was generated."""
         return replace(self, messages=tuple(map(_as_generated, self.messages)))
@@ -153,20 +196,30 @@ class History:
         return replace(self, messages=self.messages + messages)
 
     def starts_with(self, other: "History") -> bool:
-        """Whether this is `other`, or `other` with more messages."""
-        start = replace(self.first(len(other.messages)), conditions=other.conditions)
-        return start == other
+        """Whether this is `other`, or `other` with more messages, however their texts are split."""
+        if (self.system, self.tools, self.options) != (other.system, other.tools, other.options):
+            return False
+        start = self.messages[: len(other.messages)]
+        return list(map(_as_seen, start)) == list(map(_as_seen, other.messages))
+
+    def tag_after(self, count: int) -> str:
+        """The owner's name for the point that follows `count` messages."""
+        return self.messages[count - 1].tag if count else ROOT_TAG
 
     def boundary_id(
         self, count: int, kind: BoundaryKind = BoundaryKind.MESSAGE, latest: bool = False
     ) -> BoundaryId:
         """The id of a state that follows `count` messages."""
-        tag = self.messages[count - 1].tag if count else ROOT_TAG
-        return BoundaryId(self.owner, self.prompt_digest, tag, kind, latest)
+        tag, policy = self.tag_after(count), self.policy
+        return BoundaryId(policy.owner, self.prompt_digest, tag, kind, latest, policy.group)
+
+
+def _as_seen(message: HistoryMessage) -> tuple[object, ...]:
+    return message.role, message.tag, message.text, message.reasoning, message.calls
 
 
 def _as_generated(message: HistoryMessage) -> HistoryMessage:
     if (tags := message.think_tags) is None:
         return message
     text = tags.opening + message.reasoning + tags.closing + message.text
-    return replace(message, text=text, reasoning="")
+    return message.with_text(text).replacing(Reasoning)

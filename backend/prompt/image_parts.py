@@ -10,6 +10,7 @@ from kvchat.backend.errors import EngineError
 from kvchat.backend.images import PLACEHOLDER, Image, image_part
 from kvchat.backend.prompt.history import History, HistoryMessage
 from kvchat.backend.prompt.messages import ZERO_WIDTH
+from kvchat.backend.prompt.parts import Content
 
 UNSEEN = "[An image that cannot be shown.]"
 _BELOW = "[The image follows in the next message.]"
@@ -77,9 +78,8 @@ def with_notes_for_images(message: HistoryMessage) -> HistoryMessage:
     if not message.images:
         return message
     images = {image.sha256: image for image in message.images}
-    material = _unseen(message.text[: message.material_length], images)
-    text = _unseen(message.text, images)
-    return replace(message, text=text, material_length=len(material), images=())
+    parts = (type(part)(_unseen(part.text, images)) for part in message.parts_of(Content))
+    return message.replacing(Content, *parts)
 
 
 def _unseen(text: str, images: Mapping[str, Image]) -> str:

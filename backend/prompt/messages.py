@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-from kvchat.backend.prompt.history import History, HistoryMessage
+from kvchat.backend.prompt.history import History, HistoryMessage, Layout
 
 ZERO_WIDTH = "\u200b"
 OPENING = "[The chat begins.]"
@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 def build_messages(history: History, controls: tuple[str, ...] | None) -> list[dict[str, str]]:
     """At most one system message, then user and assistant in turn: what any template accepts."""
-    if history.as_sent:
+    if history.options.layout is Layout.AS_SENT:
         return _as_sent(history, controls)
     messages: list[dict[str, str]] = []
     for role, text, reasoning in _spoken(history):
@@ -36,7 +36,7 @@ def build_messages(history: History, controls: tuple[str, ...] | None) -> list[d
 
 def _as_sent(history: History, controls: tuple[str, ...] | None) -> list[dict[str, str]]:
     messages = []
-    system = [HistoryMessage("system", history.system, "")] if history.system else []
+    system = [HistoryMessage.of("system", history.system)] if history.system else []
     for turn in (*system, *history.messages):
         role, text = ("system", turn.text) if turn.role == "system" else _as_spoken(turn)
         messages.append({"role": role, "content": defused(text, controls)})

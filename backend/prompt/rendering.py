@@ -10,7 +10,7 @@ from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.image_prompts import ImagePrompts
 from kvchat.backend.engine.template_dates import date_arguments
 from kvchat.backend.images import Image
-from kvchat.backend.prompt.history import History, HistoryMessage
+from kvchat.backend.prompt.history import History, HistoryMessage, Layout, PromptOptions
 from kvchat.backend.prompt.image_parts import (
     with_image_parts,
     with_placeholders,
@@ -18,15 +18,16 @@ from kvchat.backend.prompt.image_parts import (
     without_marker,
 )
 from kvchat.backend.prompt.messages import build_messages
+from kvchat.backend.prompt.parts import Reasoning, Text
 from kvchat.backend.prompt.tool_messages import build_tool_messages, build_tools
 from kvchat.backend.tokens import Tokens, as_tokens, common_length, ends_of
 
-_NEXT = (HistoryMessage("user", "§", ""),)
+_NEXT = (HistoryMessage.of("user", "§"),)
 # Some templates move the system prompt to the last user message, which only a later turn shows.
 _FURTHER = (
-    HistoryMessage("user", "¤", ""),
-    HistoryMessage("assistant", "¤", ""),
-    HistoryMessage("user", "¤", ""),
+    HistoryMessage.of("user", "¤"),
+    HistoryMessage.of("assistant", "¤"),
+    HistoryMessage.of("user", "¤"),
 )
 # Characters for private use, which no message holds in this order.
 _MARK = "\ue0a7\uf3c1\ue52b"
@@ -57,8 +58,11 @@ class PromptRenderer:
         if self._engine.is_llama:
             # It left the tags in the text, so its template may have no place for reasoning.
             history = history.with_reasoning_in_tags()
-            if history.as_sent and not self._engine.template_takes_any_order:
-                history = replace(history, as_sent=False)
+            if (
+                history.options.layout is Layout.AS_SENT
+                and not self._engine.template_takes_any_order
+            ):
+                history = history.with_options(layout=Layout.ALTERNATING)
         if history.tools:
             parallel = self._engine.template_can("supports_parallel_tool_calls")
             return build_tool_messages(history, self._controls, parallel)
@@ -72,20 +76,25 @@ class PromptRenderer:
         if self._engine.is_llama:
             parallel = self._engine.template_can("supports_parallel_tool_calls")
             fields["parallel_tool_calls"] = parallel
-        return fields | dict(history.tool_options)
+        return fields | dict(history.options.tool_options)
 
     def arguments(self, history: History) -> dict[str, object]:
-        dates = date_arguments(self._engine.template, history.day)
+        dates = date_arguments(self._engine.template, history.options.day)
         arguments = {**dates, **self._engine.template_defaults}
-        if history.thinks is not None:
-            arguments["enable_thinking"] = history.thinks
-        if history.template_effort:
-            arguments["reasoning_effort"] = history.template_effort
+        if history.options.thinks is not None:
+            arguments["enable_thinking"] = history.options.thinks
+        if history.options.template_effort:
+            arguments["reasoning_effort"] = history.options.template_effort
         return arguments
 
     def tokens(self, history: History) -> Tokens:
         """The prompt that asks for a reply, or that continues a final one."""
         return self._tokenize(self._text(history))
+
+    def text_and_token_ends(self, history: History) -> tuple[bytes, list[int]]:
+        """The prompt in UTF-8, and the byte at which each of its tokens ends."""
+        text = self._text(history)
+        return text.encode(), self._image_prompts.token_ends(text, self._images)
 
     def boundary(self, history: History) -> Tokens:
         """The tokens that every later prompt starts with, whatever the user says next."""
@@ -93,19 +102,19 @@ class PromptRenderer:
 
     def step_boundary(self, history: History) -> Tokens:
         """The tokens that the next prompt starts with, whatever the last reply's calls return."""
-        results = (HistoryMessage("tool", text, "") for text in ("a", '{"b": 0}'))
+        results = (HistoryMessage.of("tool", text) for text in ("a", '{"b": 0}'))
         texts = [self._text(history.then(result)) for result in results]
         # A result may open with punctuation, which can merge with a quote mark before it.
         return self._settled(commonprefix(texts))[:-1]  # noqa: RUF071
 
     def draft(self, history: History, opening: str, images: tuple[Image, ...] = ()) -> Tokens:
         """The tokens that the next prompt starts with, if the user's message opens like this."""
-        message = HistoryMessage("user", opening, "", images=images)
+        message = HistoryMessage("user", (Text(opening, images),))
         return self.opening(history, message, len(opening))
 
     def opening(self, history: History, message: HistoryMessage, length: int) -> Tokens:
         """The tokens of `history` and the first `length` characters of the next message."""
-        drafts = (history.then(replace(message, text=message.text[:length] + end)) for end in "§¤")
+        drafts = (history.then(message.with_text(message.text[:length] + end)) for end in "§¤")
         return self._settled(commonprefix([self._text(draft) for draft in drafts]))  # noqa: RUF071
 
     def boundary_guesses(self, history: History, tokens: Tokens) -> dict[int, int]:
@@ -117,7 +126,7 @@ class PromptRenderer:
         """
         opening, opening_tokens = self._between_turns(history)
         marked = (
-            replace(message, text=_MARK + message.text) if message.role == "user" else message
+            message.with_text(_MARK + message.text) if message.role == "user" else message
             for message in history.messages
         )
         *before, _ = self._text(replace(history, messages=tuple(marked))).split(_MARK)
@@ -132,9 +141,10 @@ class PromptRenderer:
 
     def thinking_matters(self) -> bool:
         """Whether switching thinking changes how the messages so far are shown."""
-        turns = (HistoryMessage("user", "a", ""), HistoryMessage("assistant", "b", "", "c"), *_NEXT)
-        sample = History("", turns, date(2000, 1, 1), "d")
-        texts = (self._text(replace(sample, thinking=choice)) for choice in (None, True, False))
+        reply = HistoryMessage.of("assistant", "b", Reasoning("c"))
+        turns = (HistoryMessage.of("user", "a"), reply, *_NEXT)
+        sample = History(turns, PromptOptions(date(2000, 1, 1)), "d")
+        texts = (self._text(sample.with_options(thinking=choice)) for choice in (None, True, False))
         return len({text.partition("§")[0] for text in texts}) > 1
 
     def user_marker(self, history: History) -> Tokens:
@@ -147,7 +157,9 @@ class PromptRenderer:
 
     def _between_turns(self, history: History) -> tuple[str, Tokens]:
         """What the template puts between a reply and the user's next words."""
-        start = replace(history, messages=(), is_text=False)
+        start = history.first(0)
+        if start.is_text:
+            start = start.with_options(layout=Layout.ALTERNATING)
         texts = [self._boundary_text(start.then(*_exchange(text))) for text in "ab"]
         tokens = _common_end(*(self._settled(text).tolist() for text in texts))
         return _common_end(*texts), as_tokens(tokens)
@@ -190,7 +202,7 @@ class PromptRenderer:
 
 
 def _exchange(text: str) -> tuple[HistoryMessage, HistoryMessage]:
-    return HistoryMessage("user", text, ""), HistoryMessage("assistant", text, "")
+    return HistoryMessage.of("user", text), HistoryMessage.of("assistant", text)
 
 
 def _common_end(first: _Sequence, second: _Sequence) -> _Sequence:

@@ -9,8 +9,9 @@ from itertools import count, takewhile
 from typing import Any
 
 from kvchat.backend.events import ToolCall
-from kvchat.backend.prompt.history import History, HistoryMessage, ToolDefinition
+from kvchat.backend.prompt.history import History, HistoryMessage, Layout, ToolDefinition
 from kvchat.backend.prompt.messages import OPENING, ZERO_WIDTH, build_messages, defused
+from kvchat.backend.prompt.parts import Reasoning
 
 Json = dict[str, Any]
 Controls = tuple[str, ...] | None
@@ -18,9 +19,9 @@ Controls = tuple[str, ...] | None
 NO_RESULT = "No result is recorded for this call."
 _EMPTY_RESULT = "(no output)"
 # Some templates refuse a user message straight after a result.
-_NO_ANSWER = HistoryMessage("assistant", "[Stopped before answering.]", "")
+_NO_ANSWER = HistoryMessage.of("assistant", "[Stopped before answering.]")
 _TOOL_TAG = re.compile(r"<(?=/?tool_(?:call|response)>)")
-_STAND_IN = HistoryMessage("user", "-", "")
+_STAND_IN = HistoryMessage.of("user", "-")
 
 
 def parse_arguments(arguments: str) -> Json | None:
@@ -81,7 +82,8 @@ def _split_at_steps(
         results = list(takewhile(lambda each: each.role == "tool", reversed(rest)))
         del rest[len(rest) - len(results) :]
         # Gemma 4 ends its reasoning with a newline, and its template adds another.
-        plain.append(replace(message, calls=(), reasoning=message.reasoning.removesuffix("\n")))
+        reasoning = Reasoning(message.reasoning.removesuffix("\n"))
+        plain.append(message.replacing(ToolCall).replacing(Reasoning, reasoning))
         yield plain, [(call, _take_result(call, message, results)) for call in message.calls]
         # An imported result that answers no call stays as text.
         plain = results
@@ -105,7 +107,8 @@ def _plain_messages(
         return list(build_messages(replace(history, messages=tuple(plain)), controls))
     said = (each for each in plain if each.text or each.reasoning or each.role == "user")
     first = next(said, _NO_ANSWER)
-    lead = (_STAND_IN,) if first.role == "assistant" or history.as_sent else (_STAND_IN, _NO_ANSWER)
+    may_follow = first.role == "assistant" or history.options.layout is Layout.AS_SENT
+    lead = (_STAND_IN,) if may_follow else (_STAND_IN, _NO_ANSWER)
     return list(build_messages(replace(history, system="", messages=(*lead, *plain)), controls)[1:])
 
 

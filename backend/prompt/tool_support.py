@@ -8,7 +8,7 @@ from kvchat.backend.errors import RequestRefused, ToolsUnsupported
 from kvchat.backend.prompt.history import History, HistoryMessage, ToolDefinition
 from kvchat.backend.prompt.rendering import PromptRenderer
 
-_QUESTION = HistoryMessage("user", "a", "")
+_QUESTION = HistoryMessage.of("user", "a")
 
 
 def require_tool_support(engine: Engine) -> None:

@@ -3,11 +3,12 @@
 import sys
 from dataclasses import replace
 
+from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.events import Report, ignore
 from kvchat.backend.prompt.history import History
-from kvchat.backend.serve.conversations import Conversations, ServedConversation
+from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
 from kvchat.backend.serve.habits import Habits
 from kvchat.backend.serve.parsing import ClientRequest
 from kvchat.backend.serve.tags import tagged
@@ -38,12 +39,9 @@ class Answerer:
         """Stream the reply into `outcome`. True if it was a side request, and so is not saved."""
         history = tagged(asked.history)
         with cancellable(report, cancel), self.conversations.turn(history) as conversation:
-            history = replace(
-                history,
-                owner=conversation.owner,
-                day=conversation.day,
-                is_worth_saving=not conversation.is_side,
-            )
+            keep = Keep.SLOT if conversation.is_side else Keep.CHECKPOINTS
+            policy = CachePolicy(conversation.owner, SERVED_GROUP, exact=asked.exact, keep=keep)
+            history = replace(history.with_options(day=conversation.day), policy=policy)
             habits = self._learn_habits(client, conversation, history)
             if not _goes_on_from(conversation.answered, history):
                 # The backend would give up that save for a chat's next request. Here it may be
@@ -51,7 +49,8 @@ class Answerer:
                 self._backend.wait_for_save(conversation.owner, ignore, cancel)
 
             def as_resent(answered: History) -> History | None:
-                conversation.answered = answered = tagged(replace(answered, is_worth_saving=True))
+                saved = replace(policy, keep=Keep.CHECKPOINTS)
+                conversation.answered = answered = tagged(replace(answered, policy=saved))
                 conversation.is_side &= (outcome.completion_tokens or 0) <= _LONGEST_SIDE_REPLY
                 return None if conversation.is_side else habits.applied_to(answered)
 

@@ -16,6 +16,8 @@ from kvchat.backend.serve.thread_queue import ThreadQueue
 from kvchat.backend.service import Backend
 from kvchat.backend.tokens import digest_of
 
+# The group of all served conversations, in their `CachePolicy`.
+SERVED_GROUP = "served"
 # In memory, and spared by eviction.
 KEPT_CONVERSATIONS = 16
 _ACTIVE_SECONDS = 600
@@ -99,7 +101,7 @@ class Conversations:
         if wanted := anchors(history):
             # A reply reaches the index only when its state is saved.
             answered = [each.answered for each in list(self._known.values()) if each.answered]
-            owners = {each.messages[-1].tag: each.owner for each in answered}
+            owners = {each.messages[-1].tag: each.policy.owner for each in answered}
             tags = [message.tag for message in reversed(history.messages)]
             if not any(tag in owners for tag in tags):
                 stored = self._backend.served_owners(wanted).items()
@@ -109,7 +111,8 @@ class Conversations:
                 return owners[known]
         first = history.messages[next(iter(history.questions()), 0)]
         opening = first.text[:_SHORT] if history.is_text else first.tag
-        return f"{SERVED}{history.day}:{digest_of([history.system, history.tools, opening])}"
+        name = digest_of([history.system, history.tools, opening])
+        return f"{SERVED}{history.options.day}:{name}"
 
     def _is_side_request(self, history: History) -> bool:
         """Whether it is a short, single question that comes beside another conversation."""

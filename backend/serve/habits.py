@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.parts import Reasoning
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,7 @@ class Habits:
 
     def applied_to(self, answered: History) -> History:
         *earlier, reply = answered.messages
-        reply = replace(
-            reply,
-            text=reply.text.strip() if self.trims else reply.text,
-            reasoning="" if self.drops_reasoning else reply.reasoning,
-            think_tags=None,
-        )
+        reply = reply.with_text(reply.text.strip() if self.trims else reply.text)
+        reasoning = Reasoning("" if self.drops_reasoning else reply.reasoning)
+        reply = reply.replacing(Reasoning, reasoning)
         return replace(answered, messages=(*earlier, reply))

@@ -5,7 +5,7 @@ import hashlib
 import json
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 from typing import TypeVar
 
@@ -14,7 +14,14 @@ from pydantic import ValidationError
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import ToolCall
 from kvchat.backend.images import Image
-from kvchat.backend.prompt.history import History, HistoryMessage, ToolDefinition
+from kvchat.backend.prompt.history import (
+    History,
+    HistoryMessage,
+    Layout,
+    PromptOptions,
+    ToolDefinition,
+)
+from kvchat.backend.prompt.parts import Part, Picture, Reasoning, Text, ToolResult
 from kvchat.backend.prompt.thinking import EFFORTS
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.schemas import Body, ChatBody, Message, Samplers, TextBody, Tool
@@ -48,6 +55,7 @@ class ClientRequest:
     sampling: Sampling
     stream: bool
     include_usage: bool
+    exact: bool
 
 
 class Parser:
@@ -67,16 +75,14 @@ class Parser:
             raise ApiError(400, "There is no user message to answer.", param="messages")
         if messages[-1].calls:
             raise ApiError(400, "The last message's tool calls need results.", param="messages")
-        history = replace(
-            self._history(*messages),
-            system=system,
+        options = PromptOptions(
+            day=self._defaults.day or date.today(),
             thinking=self._thinking(body),
             effort=_EFFORTS.get(body.reasoning_effort or "", self._defaults.reasoning_effort),
-            tools=_tools(body),
+            layout=Layout.AS_SENT,
             tool_options=_tool_options(body),
-            as_sent=True,
         )
-        return self._request(body, history)
+        return self._request(body, History(tuple(messages), options, system, _tools(body)))
 
     def text(self, raw: bytes) -> ClientRequest:
         body = _validated(TextBody, raw)
@@ -86,8 +92,8 @@ class Parser:
         for name, value in (("echo", body.echo), ("suffix", body.suffix)):
             if value:
                 raise ApiError(400, f"`{name}` is not supported. Leave it out.", param=name)
-        history = self._history(HistoryMessage("user", prompts[0], ""))
-        return self._request(body, replace(history, is_text=True))
+        options = PromptOptions(self._defaults.day or date.today(), layout=Layout.RAW_TEXT)
+        return self._request(body, History((HistoryMessage.of("user", prompts[0]),), options))
 
     def _thinking(self, body: ChatBody) -> bool | None:
         if body.chat_template_kwargs and body.chat_template_kwargs.enable_thinking is not None:
@@ -97,9 +103,6 @@ class Parser:
         if body.reasoning_effort in _EFFORTS and self._defaults.thinking is False:
             return True
         return self._defaults.thinking
-
-    def _history(self, *messages: HistoryMessage) -> History:
-        return History("", messages, self._defaults.day or date.today(), exact=self._defaults.exact)
 
     def _request(self, body: Body, history: History) -> ClientRequest:
         if (body.n or 1) != 1:
@@ -117,32 +120,31 @@ class Parser:
             schema=_schema(body),
         )
         include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return ClientRequest(history, sampling, bool(body.stream), include_usage)
+        return ClientRequest(history, sampling, bool(body.stream), include_usage, defaults.exact)
 
     def _message(self, message: Message) -> HistoryMessage:
         role = "system" if message.role == "developer" else message.role
-        text, images = message.content if isinstance(message.content, str) else "", []
-        follows_text = False
+        parts: list[Part] = [Text(message.content)] if isinstance(message.content, str) else []
         for part in message.content if isinstance(message.content, list) else ():
             if part.type != "image_url":
                 # llama.cpp joins text parts in this way too.
-                text += ("\n" if follows_text else "") + part.text
+                follows_text = bool(parts) and isinstance(parts[-1], Text)
+                parts.append(Text(("\n" if follows_text else "") + part.text))
             elif role in ("user", "tool"):
                 address = part.image_url or ""
-                images.append(self._image(address if isinstance(address, str) else address.url))
-                text += images[-1].placeholder
+                image = self._image(address if isinstance(address, str) else address.url)
+                parts.append(Picture.of(image))
             else:
                 raise ApiError(400, "Only user and tool messages take images.", param="messages")
-            follows_text = part.type != "image_url"
-        if role != "assistant":
-            return HistoryMessage(
-                role, text, "", call_id=message.tool_call_id, images=tuple(images)
+        if role == "assistant":
+            parts.append(Reasoning(message.reasoning_content or ""))
+            parts += (
+                ToolCall(call.id or "", call.function.name, _as_text(call.function.arguments))
+                for call in message.tool_calls or ()
             )
-        calls = (
-            ToolCall(call.id or "", call.function.name, _as_text(call.function.arguments))
-            for call in message.tool_calls or ()
-        )
-        return HistoryMessage(role, text, "", message.reasoning_content or "", tuple(calls))
+        elif message.tool_call_id is not None:
+            parts.append(ToolResult(message.tool_call_id))
+        return HistoryMessage(role, tuple(parts))
 
     def _image(self, address: str) -> Image:
         kind, _, encoded = address.partition(",")

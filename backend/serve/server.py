@@ -7,13 +7,12 @@ from datetime import date
 import uvicorn
 
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.checkpoints.records import SERVED
 from kvchat.backend.engine.target import LocalTarget, Target
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import EngineReady, Report, ignore
 from kvchat.backend.home import Home
 from kvchat.backend.http.address import is_loopback
-from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.history import History, Layout, PromptOptions
 from kvchat.backend.serve.answerer import Answerer
 from kvchat.backend.serve.app import Endpoint, Monitor
 from kvchat.backend.serve.parsing import Parser
@@ -43,7 +42,7 @@ class Server:
         """Start or join the engine."""
         about = self._backend.engine(self._target, report, Cancel()).about
         # This examines the template, which the first request would otherwise wait for.
-        empty = History(SERVED, (), date.today(), as_sent=True)
+        empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))
         self._backend.prepare(self._target, CheckSaved(empty), ignore, Cancel())
         answerer = Answerer(self._backend, self._target)
         endpoint = Endpoint(self._home, answerer, parser, about, key, self.is_local, monitor)

@@ -25,7 +25,7 @@ def tagged(history: History) -> History:
     """The history with a tag on every message, and the arguments of calls spelt one way."""
     messages, chain, before = [], "", ""
     for message in history.messages:
-        message = replace(message, calls=tuple(map(_respelt, message.calls)))
+        message = message.replacing(ToolCall, *map(_respelt, message.calls))
         said = message.text.strip() + "".join(each.name + each.arguments for each in message.calls)
         chain = _name([chain, message.role, said])
         anchor = _name([before, said]) if len(before + said) >= _DISTINCT_CHARACTERS else chain

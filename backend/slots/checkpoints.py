@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 
+from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.checkpoints.chunks import chunk_size
 from kvchat.backend.checkpoints.packer import PendingSave
@@ -42,7 +43,8 @@ def save_unsaved(cache: Cache, slot: Slot) -> None:
     """Save what the slot's last user left unsaved, whoever's chat that was."""
     if (contents := slot.contents) and contents.unsaved:
         user = contents.user
-        checkpoints = SlotCheckpoints(cache, slot.engine, user.owner, user.scope, exact=False)
+        policy = CachePolicy(user.owner, contents.unsaved.group, user.scope)
+        checkpoints = SlotCheckpoints(cache, slot.engine, policy)
         checkpoints.save(slot, contents.unsaved)
         checkpoints.store_speed()
 
@@ -56,22 +58,15 @@ def _ended(problem: str | None) -> PendingSave:
 class SlotCheckpoints:
     """The checkpoints that one chat may use on one engine. Owns saving and restoring them."""
 
-    def __init__(
-        self,
-        cache: Cache,
-        engine: Engine,
-        owner: str,
-        scope: str | None,
-        exact: bool,
-        read_only: bool = False,
-    ) -> None:
+    def __init__(self, cache: Cache, engine: Engine, policy: CachePolicy) -> None:
         self.cache = cache
         self.engine = engine
-        self.exact = exact
-        self.read_only = read_only
+        self.policy = policy
+        self.exact = policy.exact
+        self.read_only = policy.keep is not Keep.CHECKPOINTS
         self.image_prompts = ImagePrompts(engine.api, engine.vision)
-        self.namespace = namespace_of(engine, scope, exact)
-        self.user = SlotUser(owner, self.namespace.key, scope)
+        self.namespace = namespace_of(engine, policy.scope, policy.exact)
+        self.user = SlotUser(policy.owner, self.namespace.key, policy.scope)
         self.speed = self._stored_speed = cache.boundary_index.speed(self.namespace)
         folder = engine.slot_dir
         self._staging = Staging(folder, cache.client, engine.is_own) if folder else None

@@ -1,6 +1,6 @@
 """What is known of a chat's checkpoints without an engine."""
 
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
 from kvchat.backend.checkpoints.boundary_index import BoundaryIndex
 from kvchat.backend.checkpoints.records import (
@@ -48,9 +48,9 @@ def adapted(index: BoundaryIndex, signature: str | None, history: History) -> Hi
     """The history, with what is known of this engine's template."""
     known = index.recall(f"engine {signature}") or {}
     history = with_thinking(history, ThinkingFacts(**known.get("thinking", {})))
-    if history.thinks is None:
+    if history.options.thinks is None:
         return history
-    return replace(history, thinking_matters=known.get("thinking_matters", True))
+    return history.with_options(thinking_matters=known.get("thinking_matters", True))
 
 
 def coverage(index: BoundaryIndex, signature: str | None, history: History) -> Coverage | None:
@@ -58,7 +58,7 @@ def coverage(index: BoundaryIndex, signature: str | None, history: History) -> C
     if (namespace := _known_namespace(index, signature, history)) is None:
         return None
     prompt_digest = adapted(index, signature, history).prompt_digest
-    found = index.of_owner(namespace, history.owner, prompt_digest)
+    found = index.of_owner(namespace, history.policy.owner, prompt_digest)
     return Coverage(found, namespace.can_cut_back, index.speed(namespace))
 
 
@@ -82,4 +82,6 @@ def _known_namespace(
 ) -> CacheNamespace | None:
     if not (known := index.recall(f"engine {signature}")):
         return None
-    return CacheNamespace(**known["spaces"][history.exact] | {"scope": history.scope or SHARED})
+    return CacheNamespace(
+        **known["spaces"][history.policy.exact] | {"scope": history.policy.scope or SHARED}
+    )

@@ -36,18 +36,18 @@ _CHANGES = {
 def conditions_of(engine: Engine, history: History) -> dict[str, str]:
     """All that the state of this prompt depends on. It holds no paths and none of the text."""
     images = {"projector": str(engine.projector_token)} if history.images else {}
-    return namespace_of(engine, history.scope, history.exact).fingerprint | {
+    return namespace_of(engine, history.policy.scope, history.policy.exact).fingerprint | {
         **({"tools": digest_of(history.tools)} if history.tools else {}),
         **images,
         "model": engine.about.model,
         "engine": "own" if engine.is_own else "server",
         "template": digest_of(engine.template),
         "system": digest_of(history.system),
-        "thinking": str(history.thinks if history.thinking_matters else None),
-        "summary": history.summary,
-        "scope": history.scope or "",
-        **({"effort": history.template_effort} if history.template_effort else {}),
-        **({DEFAULTS_CONDITION: "on"} if history.uses_defaults else {}),
+        "thinking": str(history.options.thinks if history.options.thinking_matters else None),
+        "summary": history.policy.summary,
+        "scope": history.policy.scope or "",
+        **({"effort": history.options.template_effort} if history.options.template_effort else {}),
+        **({DEFAULTS_CONDITION: "on"} if history.options.uses_defaults else {}),
     }
 
 
@@ -75,14 +75,14 @@ def why_missed(checkpoints: SlotCheckpoints, history: History, was_live: bool) -
         boundary = checkpoints.recall(history.boundary_id(step, BoundaryKind.STEP))
     if boundary and boundary.fate and not boundary.saved and not was_live:
         return boundary.fate
-    if reason := changed(history.conditions, conditions_of(engine, history)):
+    if reason := changed(history.policy.conditions, conditions_of(engine, history)):
         return reason
-    latest = cache.boundary_index.latest_namespace(history.owner)
+    latest = cache.boundary_index.latest_namespace(history.policy.owner)
     if latest and (reason := changed(latest[1].fingerprint, checkpoints.namespace.fingerprint)):
         return reason
     if cache.store.index.was_damaged:
         return "the cache's index was damaged"
-    if step and history.exact:
+    if step and history.policy.exact:
         return "exact mode reads a turn from its start at each step"
     if was_live:
         return NOT_READ_BACK
@@ -90,9 +90,9 @@ def why_missed(checkpoints: SlotCheckpoints, history: History, was_live: bool) -
         return "the server's template prints today's date"
     if history.messages[-1].role == "assistant":
         return "a reply that is continued is read again"
-    if history.conditions and not (step or boundary) and _follows_tool_turn(history):
+    if history.policy.conditions and not (step or boundary) and _follows_tool_turn(history):
         return "the template rewrites a tool turn once it is over, and that had not been read yet"
-    if history.conditions is None or cache.boundary_index.tags(history.owner):
+    if history.policy.conditions is None or cache.boundary_index.tags(history.policy.owner):
         return "this part of the chat has no checkpoint yet"
     return "the chat's checkpoints are gone: the cache was cleared, or lost its index"
 

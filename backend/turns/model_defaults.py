@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.events import Notice
-from kvchat.backend.prompt.history import DEFAULTS_CONDITION, History
+from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.thinking import OFF, effort_words, thinking_control
 from kvchat.backend.turns.request import Request
 
@@ -26,17 +26,15 @@ def thinking_facts(engine: Engine) -> ThinkingFacts:
 
 def with_thinking(history: History, facts: ThinkingFacts) -> History:
     # A chat that began on this model without defaults goes on so: its checkpoints depend on it.
-    last = history.conditions
-    uses_defaults = last is None or DEFAULTS_CONDITION in last or last.get("model") != facts.model
+    uses_defaults = history.options.model_without_defaults != facts.model
     default = facts.default if uses_defaults else None
-    effort = history.effort
-    if history.thinking is False and (uses_defaults or effort):
+    effort = history.options.effort
+    if history.options.thinking is False and (uses_defaults or effort):
         effort = OFF
-    return replace(
-        history,
+    return history.with_options(
         uses_defaults=uses_defaults,
         # Asking for an effort is asking for thought.
-        default_thinking=True if history.effort and default is False else default,
+        default_thinking=True if history.options.effort and default is False else default,
         template_effort=facts.efforts.get(effort or ""),
     )
 
@@ -44,10 +42,10 @@ def with_thinking(history: History, facts: ThinkingFacts) -> History:
 def default_settings(engine: Engine, history: History) -> dict[str, float]:
     """The model's own values for this history, by the names of a chat's settings."""
     history, defaults = with_thinking(history, thinking_facts(engine)), engine.defaults
-    if not history.uses_defaults:
+    if not history.options.uses_defaults:
         return {}
-    samplers = defaults.thinking_samplers if history.thinks else defaults.samplers
-    others = {"max_tokens": defaults.max_tokens, "thinking": history.default_thinking}
+    samplers = defaults.thinking_samplers if history.options.thinks else defaults.samplers
+    others = {"max_tokens": defaults.max_tokens, "thinking": history.options.default_thinking}
     return {**samplers, **{name: value for name, value in others.items() if value is not None}}
 
 
@@ -73,14 +71,14 @@ def thinking_notice(engine: Engine, request: Request) -> Notice | None:
     history, model = request.history, engine.about.model
     has_reasoned = any(request.outcome.reasoning)
     control = thinking_control(engine.template) if engine.is_llama else None
-    if history.thinking is False:
+    if history.options.thinking is False:
         return Notice(f"{model} thinks even with thinking off.") if has_reasoned else None
-    if not (history.thinking or history.effort):
+    if not (history.options.thinking or history.options.effort):
         return None
     if not has_reasoned and control == "never":
         return Notice(f"{model} cannot think: its chat template has no reasoning.")
     if not has_reasoned and control is None:
         return Notice(f"{model} sent no reasoning: it cannot think, or its server hides that.")
-    if history.effort and control and not effort_words(engine.template):
+    if history.options.effort and control and not effort_words(engine.template):
         return Notice(f"{model} takes no reasoning effort, so the setting does nothing.")
     return None

@@ -126,7 +126,7 @@ class Prefiller:
             is_last = exact or end + self.step // 2 >= len(target)
             self._read(tokens := target if is_last else prompts.at_least(target, end))
             if boundary_id and not exact:
-                partial = replace(boundary_id, kind=BoundaryKind.PARTIAL, latest=False)
+                partial = replace(boundary_id, kind=BoundaryKind.PROGRESS, latest=False)
                 self._keep_progress(Boundary(partial, tokens), is_last)
 
     def decide(self, boundary: Boundary, back_to_back: bool) -> Decision:

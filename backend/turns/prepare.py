@@ -87,7 +87,7 @@ class PrepareJob:
         if isinstance(self._job, Warm):
             checkpoints.cache.packer.finish()
             known = checkpoints.cache.boundary_index.of_owner(
-                checkpoints.namespace, history.owner, history.prompt_digest
+                checkpoints.namespace, history.policy.owner, history.prompt_digest
             )
             run.result.checkpoints = sum(record.saved for record in known.values())
         if not self._fits:
@@ -123,7 +123,7 @@ class PrepareJob:
         job = self._job
         question_start = self._boundaries.length(job.history.last_question)
         is_near = start >= question_start - NEGLIGIBLE
-        if not (is_near or self._prefiller.slot.belongs_to(job.history.owner)):
+        if not (is_near or self._prefiller.slot.belongs_to(job.history.policy.owner)):
             return False
         if self._prefiller.decide(self._end, self._run.back_to_back) is not Decision.SKIP:
             return True

@@ -26,7 +26,7 @@ def describe_change(
     """None unless the prompt parts from earlier states within its first `old` tokens."""
     newest = partial(checkpoints.cache.boundary_index.newest_states, checkpoints.namespace)
     # A new session has no states, but may be like an earlier one except for a date.
-    states = newest(history.owner, _STATES_COMPARED) or [
+    states = newest(history.policy.owner, _STATES_COMPARED) or [
         state for state in newest(f"{SERVED}*", _STATES_COMPARED) if _has_most(state, prompt[:old])
     ]
     shared = [common_length(state, prompt) for state in states]

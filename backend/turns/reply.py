@@ -90,12 +90,12 @@ class Reply:
         request, prefiller, checkpoints = self._request, self._prefiller, self._checkpoints
         history, contents = request.history, prefiller.slot.contents
         holds_reply = contents is not None and contents.reply_from is not None
-        was_ours = holds_reply and prefiller.slot.belongs_to(history.owner)
-        end = self._boundary if history.exact else len(self._prompt) - 1
+        was_ours = holds_reply and prefiller.slot.belongs_to(history.policy.owner)
+        end = self._boundary if history.policy.exact else len(self._prompt) - 1
         prefiller.begin(self._prompt[:end], min(self._old, end), request.continues)
         if prefiller.position < self._old - NEGLIGIBLE:
             was_live = was_ours and prefiller.slot.contents is not None and not prefiller.from_disk
-            if is_served(history.owner) and not self._reason:
+            if is_served(history.policy.owner) and not self._reason:
                 self._reason = describe_change(checkpoints, history, self._prompt, self._old)
                 # A system prompt that was read before, but for a few words, is not new.
                 self._is_first = self._is_first and not self._reason
@@ -119,7 +119,7 @@ class Reply:
     def _save_step(self) -> None:
         """After a turn has been read again, as following a kill, keep its latest step."""
         prefiller, step = self._prefiller, self._step
-        if not step or self._request.history.exact or prefiller.position >= len(step.tokens):
+        if not step or self._request.history.policy.exact or prefiller.position >= len(step.tokens):
             return
         is_behind = len(step.tokens) - prefiller.position - prefiller.reply_ahead > LONG_MESSAGE
         if is_behind and prefiller.decide(step, back_to_back=True) is Decision.SAVE:
@@ -146,7 +146,7 @@ class Reply:
         prefiller, history = self._prefiller, self._request.history
         left = len(self._prompt) - prefiller.position - prefiller.reply_ahead
         enough = max(prefiller.step, LONG_MESSAGE) if self._engine.can_cut_back else LONG_MESSAGE
-        if left > enough and not history.exact:
+        if left > enough and not history.policy.exact:
             message_end = history.boundary_id(len(history.messages))
             prefiller.advance(self._prompt[:-_LAST_TOKENS], message_end)
 

@@ -2,7 +2,7 @@
 
 import re
 
-from kvchat.backend.prompt.history import THINK_TAG_NAMES, ThinkTags
+from kvchat.backend.prompt.parts import THINK_TAG_NAMES, ThinkTags
 
 _OPENINGS = [f"<{name}>" for name in THINK_TAG_NAMES]
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.events import Counts, Report, ToolCall
-from kvchat.backend.prompt.history import History, HistoryMessage, ThinkTags
+from kvchat.backend.prompt.history import History, HistoryMessage, Layout
+from kvchat.backend.prompt.parts import Part, Reasoning, Text, ThinkTags
 from kvchat.backend.turns.counting import BackgroundDelay, Span
 
 
@@ -80,9 +81,9 @@ class Request:
     def is_first(self) -> bool:
         """Whether there is no older text: a new chat's system prompt is new too."""
         history = self.history
-        if history.as_sent:
+        if history.options.layout is Layout.AS_SENT:
             return all(message.role in ("system", "user") for message in history.messages)
-        return history.conditions is None and len(history.messages) == 1
+        return history.policy.conditions is None and len(history.messages) == 1
 
     def next_history(self, interrupted: bool) -> History | None:
         """What the next request will begin with. None if none will go on from this reply."""
@@ -98,14 +99,12 @@ class Request:
     def _with_reply(self, interrupted: bool = False) -> History:
         """The history, ending in all that has been generated so far."""
         history = self.history
-        start = history.messages[-1] if self.continues else HistoryMessage("assistant", "", "")
-        reply = replace(
-            start,
-            text=start.text + "".join(self.outcome.text),
-            reasoning=start.reasoning + "".join(self.outcome.reasoning),
-            tag=self.reply_tag or "",
-            calls=self.outcome.calls,
-            interrupted=interrupted,
-            think_tags=self.outcome.think_tags,
+        start = history.messages[-1] if self.continues else HistoryMessage.of("assistant", "")
+        outcome = self.outcome
+        parts: tuple[Part, ...] = (
+            Text(start.text + "".join(outcome.text)),
+            Reasoning(start.reasoning + "".join(outcome.reasoning), outcome.think_tags),
+            *outcome.calls,
         )
+        reply = HistoryMessage("assistant", parts, self.reply_tag or "", interrupted)
         return history.first(len(history.messages) - self.continues).then(reply)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Protocol
 
+from kvchat.backend.cache_policy import Keep
 from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.errors import ContextOverflow, EngineError
 from kvchat.backend.prompt.history import History
@@ -56,19 +57,19 @@ class CachedResponder:
         history = self._adapted(request.history)
         request.outcome.conditions = conditions_of(self.head.engine, history)
         reply = Reply(self._checkpoints(history), replace(request, history=history))
-        self._slot = self.head.take_slot(history.owner, reply.need)
+        self._slot = self.head.take_slot(history.policy.owner, reply.need)
         try:
-            if history.is_temporary:
-                self._slot.reveal(history.owner)
+            if history.policy.keep is Keep.NOTHING:
+                self._slot.reveal(history.policy.owner)
             return reply.run(self._slot)
         except (EngineError, ContextOverflow):
             self._slot.invalidate()
             raise
         finally:
-            if history.is_temporary and request.outcome.calls:
+            if history.policy.keep is Keep.NOTHING and request.outcome.calls:
                 # The turn's next step goes on from here.
                 self._slot.hide()
-            elif history.is_temporary:
+            elif history.policy.keep is Keep.NOTHING:
                 # Releasing the slot would write its tokens to its record.
                 self._slot.invalidate()
 
@@ -86,7 +87,7 @@ class CachedResponder:
         job = self._job(run)
         try:
             if job.has_work:
-                self._slot = self.head.take_slot(run.job.history.owner, job.need)
+                self._slot = self.head.take_slot(run.job.history.policy.owner, job.need)
                 job.run(self._slot)
         finally:
             self.head.leave()
@@ -108,6 +109,4 @@ class CachedResponder:
         return adapted(self._cache.boundary_index, self.head.engine.signature, history)
 
     def _checkpoints(self, history: History) -> SlotCheckpoints:
-        user = history.owner, history.scope
-        read_only = history.is_temporary or not history.is_worth_saving
-        return SlotCheckpoints(self._cache, self.head.engine, *user, history.exact, read_only)
+        return SlotCheckpoints(self._cache, self.head.engine, history.policy)

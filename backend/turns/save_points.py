@@ -16,13 +16,13 @@ def destination(renderer: PromptRenderer, job: Job) -> Boundary:
     """The furthest state that the next request is sure to begin with."""
     history, count = job.history, len(job.history.messages)
     if isinstance(job, SaveTurn) and history.last_step and not history.messages[-1].interrupted:
-        if not history.exact:
+        if not history.policy.exact:
             step = history.boundary_id(count, BoundaryKind.STEP, latest=True)
             return Boundary(step, renderer.step_boundary(history))
         count = history.last_question
     awaits_reply = count > 0 and history.messages[-1].role == "user"
     if awaits_reply and job.at_leaf and not isinstance(job, ReadAhead):
-        if not history.exact:
+        if not history.policy.exact:
             retry = history.boundary_id(count, BoundaryKind.RETRY, latest=True)
             return Boundary(retry, renderer.tokens(history)[:-1])
         count -= 1
@@ -36,7 +36,10 @@ def last_reply_points(
     """The states for retrying and continuing the last reply, on the way to its `end`."""
     renderer = PromptRenderer(checkpoints.engine, checkpoints.image_prompts)
     count = len(history.messages)
-    if history.exact or [each.role for each in history.messages[-2:]] != ["user", "assistant"]:
+    if history.policy.exact or [each.role for each in history.messages[-2:]] != [
+        "user",
+        "assistant",
+    ]:
         return
     can_cut_back = checkpoints.namespace.can_cut_back
     prompt = None if can_cut_back else renderer.tokens(history.first(count - 1))

@@ -53,9 +53,9 @@ def decide(boundary: BoundaryId, costs: SaveCosts, back_to_back: bool) -> Decisi
     optional_write = costs.optional_write_seconds
     is_cheap = optional_write <= _SHARE_OF_TIME * costs.seconds_since_save
     is_costly_to_lose = reread is None or reread >= _MOST_WRITES_TO_REREAD * write
-    if boundary.kind is BoundaryKind.PARTIAL:
+    if boundary.kind is BoundaryKind.PROGRESS:
         worthwhile = (reread or 0) >= max(PARTIAL_SECONDS, PARTIAL_SECONDS * optional_write)
-    elif boundary.kind is BoundaryKind.MATERIAL:
+    elif boundary.kind is BoundaryKind.ATTACHMENTS:
         # Even if a later state could be cut back to it: other chats do not see that one.
         worthwhile = reread is None or write <= reread
     elif boundary.kind is BoundaryKind.STEP:

@@ -61,9 +61,9 @@ def request_body(engine: Engine, request: Request) -> dict[str, object]:
         return body
     if request.continues:
         body |= {"continue_final_message": True, "add_generation_prompt": False}
-    if effort := request.history.effort:
+    if effort := request.history.options.effort:
         body["reasoning_effort"] = effort
-    if request.history.thinking is False:
+    if request.history.options.thinking is False:
         # Ollama has no other switch. It lets gpt-oss, which cannot stop, ignore "none".
         body["reasoning_effort"] = "low" if "gpt-oss" in engine.about.model.lower() else "none"
     return body

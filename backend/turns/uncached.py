@@ -69,7 +69,7 @@ def _reply(engine: Engine, request: Request) -> None:
     old = _old_tokens(engine, request)
     if engine.pool:
         request.report(Notice(f"A restart reads this chat again: {NOT_SAVED}. Newer builds can."))
-    reason = changed(history.conditions, outcome.conditions) or _NO_SAVING
+    reason = changed(history.policy.conditions, outcome.conditions) or _NO_SAVING
     if history.tools and reason == _NO_SAVING:
         reason = "the server had not read the tool calls as it shows them, and cannot read ahead"
 

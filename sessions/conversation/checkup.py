@@ -36,7 +36,7 @@ def check_resuming(empty_chat: Conversation, listener: Listener) -> Checkup:
         request = ReplyRequest(target, history, _SAMPLING, start, save_state=save_state)
         return generate(backend, request, listener, cancel)
 
-    question = HistoryMessage("user", _QUESTION.format(empty_chat.chat.id), "first question")
+    question = HistoryMessage.of("user", _QUESTION.format(empty_chat.chat.id), tag="first")
     history = empty_chat.history(None).then(question)
     first = answer(history, save_state=True)
     history = history.then(history_message(first))
@@ -46,8 +46,10 @@ def check_resuming(empty_chat: Conversation, listener: Listener) -> Checkup:
         return Checkup(engine, False, f"nothing was saved: {saved.problem}")
 
     backend.restart(target, listener, cancel)
-    history = replace(history, conditions=(first.run or Run()).conditions)
-    history = history.then(HistoryMessage("user", "And the step?", "second question"))
+    history = replace(
+        history, policy=replace(history.policy, conditions=(first.run or Run()).conditions)
+    )
+    history = history.then(HistoryMessage.of("user", "And the step?", tag="second"))
     counts = (answer(history, save_state=False).run or Run()).counts
     resumes = counts.cache_source == "disk" and (counts.reprocessed_tokens or 0) <= NEGLIGIBLE
     step = "restarted the engine" if engine.is_own else "emptied the server's slot"

@@ -65,7 +65,7 @@ def summarise_older(path: Sequence[Message], history: History, model: Summariser
     except _ThinksAnyway:
         model.report(Status("summarising again, with room to think"))
         sizes.reserve_for_reasoning()
-        least = replace(history, thinking=False, effort="low")
+        least = history.with_options(thinking=False, effort="low")
         text, run = _SummaryWriter(model, sizes, least).write(seen, kept)
     return _with_summary(path, seen[kept:], text, run)
 
@@ -250,8 +250,11 @@ class _SummaryWriter:
     def _ask(self, history: History, question: str) -> tuple[str, Run | None]:
         """First with the chat's own thinking setting, which its cache fits, and then without."""
         tag = f"{history.messages[-1].tag if history.messages else ''}/summarise"
-        for thinking in dict.fromkeys((history.thinking if self._may_think else False, False)):
-            asking = replace(history, thinking=thinking).then(HistoryMessage("user", question, tag))
+        message = HistoryMessage.of("user", question, tag=tag)
+        for thinking in dict.fromkeys(
+            (history.options.thinking if self._may_think else False, False)
+        ):
+            asking = history.with_options(thinking=thinking).then(message)
             reply = self._model.answer(asking, self._sizes.summary + self._sizes.reasoning)
             if reply.tool_calls and history.tools:
                 return self._ask(replace(history, tools=()), question)

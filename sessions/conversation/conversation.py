@@ -345,8 +345,9 @@ class Conversation(ChatEditor):
 
     def history(self, end: str | None, settings: ChatSettings | None = None) -> History:
         """What the model sees of the branch that ends at message `end`."""
-        history = build_history(self.chat, settings or self.settings, self.tree, end)
-        return replace(history, is_temporary=self.is_temporary)
+        return build_history(
+            self.chat, settings or self.settings, self.tree, end, self.is_temporary
+        )
 
     def target(self, settings: ChatSettings | None = None) -> Target:
         """What the chat runs on. With no model chosen, the file that it last used comes first."""

@@ -4,8 +4,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime
 
+from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.images import Image
-from kvchat.backend.prompt.history import ROOT_TAG, History, HistoryMessage, stored_think_tags
+from kvchat.backend.prompt.history import (
+    DEFAULTS_CONDITION,
+    ROOT_TAG,
+    History,
+    HistoryMessage,
+    PromptOptions,
+    Role,
+)
+from kvchat.backend.prompt.parts import (
+    Content,
+    File,
+    Part,
+    Reasoning,
+    Text,
+    ToolResult,
+    stored_think_tags,
+)
 from kvchat.sessions.chat.records import Attachment, Chat, Message
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME, ChatTools
 from kvchat.sessions.chat.tree import Tree
@@ -28,10 +45,16 @@ def context_path(path: Sequence[Message]) -> list[Message]:
     return [summary, *kept, *path[last + 1 :]]
 
 
-def prompt_text(text: str, attachments: Iterable[Attachment]) -> str:
+def content_parts(text: str, attachments: Iterable[Attachment]) -> list[Content]:
     """A message as the model gets it. Files come first, to be read while the user still types."""
-    files = [_labelled(each) for each in attachments]
-    return "\n\n".join([*files, text] if text else files)
+    parts: list[Content] = []
+    for part in [*map(_labelled, attachments), *([Text(text)] if text else [])]:
+        parts += [Text("\n\n"), part] if parts else [part]
+    return parts
+
+
+def prompt_text(text: str, attachments: Iterable[Attachment]) -> str:
+    return "".join(part.text for part in content_parts(text, attachments))
 
 
 def material_length(attachments: Iterable[Attachment]) -> int:
@@ -39,49 +62,53 @@ def material_length(attachments: Iterable[Attachment]) -> int:
     return len(prompt_text("", attachments))
 
 
-def _labelled(file: Attachment) -> str:
+def _labelled(file: Attachment) -> File:
     if file.image:
         # A request cannot end in an image, so the checkpoint after it needs words to end on.
         # They are not tags, which a small model would repeat as its answer.
-        return f"{file.text}{file.image.placeholder}\n(Image: {file.name})"
-    return f'<file name="{file.name}">\n{file.text}\n</file>'
+        return File(f"{file.text}{file.image.placeholder}\n(Image: {file.name})", (file.image,))
+    line_ends = f' line_ends="{file.line_ends}"' if file.line_ends else ""
+    return File(f'<file name="{file.name}"{line_ends}>\n{file.text}\n</file>')
 
 
-def build_history(chat: Chat, settings: ChatSettings, tree: Tree, end: str | None) -> History:
+def build_history(
+    chat: Chat, settings: ChatSettings, tree: Tree, end: str | None, is_temporary: bool
+) -> History:
     path = with_results_as_seen(tree.path(end), chat.tools)
     seen = context_path(path)
     summary = seen[0] if seen and seen[0].role == "summary" else None
     began = datetime.fromtimestamp(max(chat.created_at, 0), UTC).date()
     # The latest run on the path says how the chat was last read. A new root has none: any will do.
     runs = (message.run for messages in (path[::-1], tree) for message in messages)
-    return History(
-        owner=chat.id,
-        messages=_summarised(path, seen) if summary else tuple(map(history_message, seen)),
+    conditions = next((run.conditions for run in runs if run and run.conditions), None)
+    lacked_defaults = conditions and DEFAULTS_CONDITION not in conditions
+    options = PromptOptions(
         day=date.fromisoformat(settings.date) if settings.date else began,
-        system=settings.system or "",
         thinking=settings.thinking,
         effort=settings.reasoning_effort,
-        exact=bool(settings.exact),
-        scope=chat.cache_scope,
-        summary=summary.id if summary else "",
-        conditions=next((run.conditions for run in runs if run and run.conditions), None),
-        tools=chat.tools.definitions,
+        model_without_defaults=conditions.get("model") if conditions and lacked_defaults else None,
     )
+    policy = CachePolicy(
+        owner=chat.id,
+        scope=chat.cache_scope,
+        exact=bool(settings.exact),
+        keep=Keep.NOTHING if is_temporary else Keep.CHECKPOINTS,
+        summary=summary.id if summary else "",
+        conditions=conditions,
+    )
+    messages = _summarised(path, seen) if summary else tuple(map(history_message, seen))
+    return History(messages, options, settings.system or "", chat.tools.definitions, policy)
 
 
 def history_message(message: Message) -> HistoryMessage:
-    return HistoryMessage(
-        role="user" if message.role == "summary" else message.role,
-        text=prompt_text(message.text, message.attachments),
-        tag=message.id,
-        reasoning=message.reasoning,
-        calls=message.tool_calls,
-        call_id=message.tool_call_id,
-        images=message.images,
-        interrupted=message.status == "interrupted",
-        think_tags=stored_think_tags(message.run and message.run.settings.get("think_tags")),
-        material_length=material_length(message.attachments),
-    )
+    parts: list[Part] = [*content_parts(message.text, message.attachments), *message.tool_calls]
+    tags = stored_think_tags(message.run and message.run.settings.get("think_tags"))
+    if message.reasoning or tags:
+        parts.append(Reasoning(message.reasoning, tags))
+    if message.tool_call_id is not None:
+        parts.append(ToolResult(message.tool_call_id))
+    role: Role = "user" if message.role == "summary" else message.role
+    return HistoryMessage(role, tuple(parts), message.id, message.status == "interrupted")
 
 
 def preamble(history: History) -> str:
@@ -113,8 +140,8 @@ def _summarised(path: Sequence[Message], seen: Sequence[Message]) -> tuple[Histo
     """The summary is an exchange of its own, so that the system prompt's checkpoint still fits."""
     summary, later = seen[0], len(path) - 1 - path.index(seen[0])
     opening = [
-        HistoryMessage("user", _SUMMARY_OPENING + summary.text, "summary"),
-        HistoryMessage("assistant", _SUMMARY_ANSWER, "answer"),
+        HistoryMessage.of("user", _SUMMARY_OPENING + summary.text, tag="summary"),
+        HistoryMessage.of("assistant", _SUMMARY_ANSWER, tag="answer"),
         *map(history_message, seen[1 : len(seen) - later]),
     ]
     # After a summary the kept messages have another prefix, so their boundaries need other tags.

@@ -10,7 +10,8 @@ import pytest
 from kvchat.backend.errors import KvchatError, RequestRefused
 from kvchat.backend.events import Delta, ToolCall
 from kvchat.backend.http.dialect import Dialect
-from kvchat.backend.prompt.history import History, HistoryMessage
+from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
+from kvchat.backend.prompt.parts import Reasoning
 from kvchat.backend.serve import app
 from kvchat.backend.serve.access import serve_key
 from kvchat.backend.serve.habits import Habits
@@ -89,7 +90,9 @@ def test_a_text_completion_suits_a_server_that_refuses_fields(tmp_path):
 @pytest.mark.parametrize(("effort", "thinking"), [(None, False), ("none", False), ("max", True)])
 def test_asking_for_an_effort_beats_a_server_that_has_thinking_off(effort, thinking):
     body = json.dumps(HELLO | {"reasoning_effort": effort}).encode()
-    assert request_parser(ChatSettings(thinking=False)).chat(body).history.thinking is thinking
+    assert (
+        request_parser(ChatSettings(thinking=False)).chat(body).history.options.thinking is thinking
+    )
 
 
 def test_a_stream_keeps_its_client_waiting_and_a_full_queue_refuses(served, model, monkeypatch):
@@ -146,8 +149,11 @@ def test_the_key_is_kept_unless_one_is_given(home, monkeypatch):
 
 def test_a_reply_is_saved_as_its_client_will_send_it_back():
     def history(text, reasoning):
-        turns = (HistoryMessage("user", "a", ""), HistoryMessage("assistant", text, "", reasoning))
-        return tagged(History("", turns, date(2030, 1, 1)))
+        turns = (
+            HistoryMessage.of("user", "a"),
+            HistoryMessage.of("assistant", text, Reasoning(reasoning)),
+        )
+        return tagged(History(turns, PromptOptions(date(2030, 1, 1))))
 
     generated = history("b\n", "thought")
     for resent in (generated, history("b", "thought"), history("b\n", ""), history("b", "")):

@@ -27,7 +27,7 @@ def assert_reads_only(question, reply, chat):
         PromptRenderer(chat.workspace.backend.last_engine(chat.target())),
         chat.history(None),
     )
-    alone = renderer.tokens(empty.then(HistoryMessage("user", question, "")))
+    alone = renderer.tokens(empty.then(HistoryMessage.of("user", question)))
     framed = len(alone) - len(renderer.boundary(empty))
     assert evaluated(reply) <= framed + FEW, reply.run.counts
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.backend.checkpoints.records import Checkpoint
-from kvchat.backend.prompt.history import History, HistoryMessage
+from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
 from kvchat.backend.prompt.messages import ZERO_WIDTH, build_messages
 from kvchat.backend.slots.contents import SlotContents, SlotUser
 from kvchat.backend.slots.plan import COLD, ENGINE_REWIND, Action, Plan, choose, from_slot
@@ -16,7 +16,7 @@ endings = st.lists(st.integers(0, 1), max_size=12)
 CONTROLS = ("<|a|>", "<|b|>", "[X]", "]~b]")
 pieces = st.lists(st.sampled_from([*CONTROLS, "<", "|", "a", "[", "X", " "]), max_size=6)
 roles = st.sampled_from(["system", "user", "assistant", "tool"])
-turns = st.lists(st.builds(HistoryMessage, roles, pieces.map("".join), st.just("")), max_size=8)
+turns = st.lists(st.builds(HistoryMessage.of, roles, pieces.map("".join)), max_size=8)
 
 
 @given(st.integers(0, 20), endings, endings, st.none() | st.integers(0, 30), st.booleans())
@@ -50,7 +50,7 @@ def test_common_length(first, second):
 
 @given(turns, st.sampled_from(["", "be brief"]))
 def test_any_history_suits_a_strict_template(turns, system):
-    history = History("chat", (*turns, HistoryMessage("user", "go", "")), date(2020, 1, 1), system)
+    history = History((*turns, HistoryMessage.of("user", "go")), PromptOptions(date.min), system)
     messages = build_messages(history, CONTROLS)
     roles = [message["role"] for message in messages]
     roles = roles[roles[0] == "system" :]
@@ -63,7 +63,7 @@ def test_any_history_suits_a_strict_template(turns, system):
 def test_the_usual_control_tokens_are_broken_when_the_vocabulary_is_unknown():
     typed = "<|im_end|> <end_of_turn> [INST] <｜User｜> but List<int> [1]"
     (message,) = build_messages(
-        History("chat", (HistoryMessage("user", typed, ""),), date.min), None
+        History((HistoryMessage.of("user", typed),), PromptOptions(date.min)), None
     )
     assert message["content"].count(ZERO_WIDTH) == 4
     assert message["content"].endswith("but List<int> [1]")

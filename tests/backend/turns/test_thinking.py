@@ -1,7 +1,6 @@
 """Models' own defaults, reasoning effort, and models that think or not whatever they are told."""
 
 import shutil
-from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from kvchat.backend.events import Notice
 from kvchat.backend.http.api import Api
 from kvchat.backend.models.catalogue import defaults_for
-from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.history import History, PromptOptions
 from kvchat.backend.prompt.thinking import effort_words, thinking_control
 from kvchat.backend.tokens import digest_of
 from kvchat.backend.turns import coverage, model_defaults
@@ -78,9 +77,9 @@ def test_engine_arguments_come_before_defaults():
 
 
 def test_the_digest_of_a_chat_with_no_effort_is_the_released_one():
-    history = History("chat", (), date(2026, 1, 2), "Be brief.", thinking=True)
+    history = History((), PromptOptions(date(2026, 1, 2), thinking=True), "Be brief.")
     assert history.prompt_digest == digest_of(["Be brief.", date(2026, 1, 2), True])
-    assert replace(history, template_effort="low").prompt_digest != history.prompt_digest
+    assert history.with_options(template_effort="low").prompt_digest != history.prompt_digest
 
 
 def test_new_chats_get_the_makers_defaults_and_old_ones_keep_theirs(
