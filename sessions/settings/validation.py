@@ -72,6 +72,11 @@ def without_secrets(url: str) -> str:
     return re.split("[?#]", _CREDENTIALS.sub("", url if "://" in url else f"http://{url}"))[0]
 
 
+def without_secrets_in_addresses(text: str) -> str:
+    """`text`, with `without_secrets` applied to each address that it quotes."""
+    return re.sub(r"https?://\S+", lambda found: without_secrets(found[0]), text)
+
+
 def checked(field: Field[Any], value: object, name: str) -> object:
     """`value` as the field's type. Raises ConfigError if it is outside the field's limits."""
     limits = field.metadata

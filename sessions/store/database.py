@@ -13,6 +13,7 @@ from kvchat.sessions.store.backups import Backups
 from kvchat.sessions.store.failures import DamagedDatabase, Unwritable, explained
 from kvchat.sessions.store.files import connect, create_private, maintenance
 from kvchat.sessions.store.migrations import APPLICATION_ID, MIGRATIONS, Migration
+from kvchat.sessions.store.old_passwords import CLEAN_SINCE_VERSION, remove_passwords
 
 BUSY_SECONDS = 60
 
@@ -142,6 +143,8 @@ class Database:
     def _migrate(self) -> None:
         # Another process may have done it while this one waited for the lock.
         if 0 < (version := self._version()) < len(self._migrations):
+            if version < CLEAN_SINCE_VERSION:
+                remove_passwords(self.path, self.backups.newest_first(), BUSY_SECONDS)
             self.backups.take(f"version-{version}")
         while (version := self._version()) < len(self._migrations):
             with self.connection() as connection:
