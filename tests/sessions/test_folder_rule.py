@@ -14,6 +14,7 @@ from tests.support.faulty import RawServer, needs_posix, response
 from tests.support.in_process import run, run_json
 from tests.support.scripted import ScriptedServer
 from tests.support.stores import files_holding
+from tests.support.vision import picture
 
 needs_git = pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 # Tokens are put together here, so that no scanner takes this file for a leak.
@@ -172,3 +173,9 @@ def test_a_token_in_an_address_is_neither_sent_nor_stored(server, home, tail, na
     exported = run("export", "last", "--format", "json").stdout
     assert "Tides" in exported and "T0KEN" not in exported + told + str(server.requests)
     assert "Tides" in str(server.requests) and not files_holding(home.data, "T0KEN")
+
+
+def test_images_that_the_shell_listed_are_still_attached(server, here):
+    write_files(here, {"a.png": picture(), "b.png": picture(size=(9, 9)), "n.txt": "x"})
+    run("ask", "--attach", "a.png", "b.png", "n.txt", "--", "Q")
+    assert sent_names() == ["a.png", "b.png", "n.txt"]

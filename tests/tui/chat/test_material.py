@@ -11,6 +11,7 @@ from kvchat.tui.chat.mentions import find_mentions
 from kvchat.tui.chat.paths import suggest_mentions
 from tests.support.documents import write_files
 from tests.support.faulty import RawServer, needs_posix, response
+from tests.support.stores import files_holding
 
 
 @pytest.fixture(autouse=True)
@@ -139,6 +140,15 @@ async def test_an_address_is_fetched_only_when_asked(start):
             await app.say(f"see @{site.url}/none")
             await app.see("answered 404")
             assert app.editor.text == f"see @{site.url}/none" and len(site.authorizations) == 3
+
+
+async def test_a_token_in_an_address_leaves_the_message_too(start, server, home):
+    with RawServer() as site:
+        site.pages["/p?access_token=T0KEN"] = response(b"A page.", kind="text/plain")
+        async with start() as app:
+            await app.say(f"read @{site.url}/p?access_token=T0KEN now")
+            assert server.last_prompt[0][1].endswith(f"A page.\n</file>\n\nread @{site.url}/p now")
+    assert "T0KEN" not in str(server.requests) and not files_holding(home.data, "T0KEN")
 
 
 @needs_posix
