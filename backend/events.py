@@ -1,7 +1,7 @@
 """What the backend reports while it works."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 CacheSource = Literal["memory", "disk", "none", "unknown"]
@@ -103,6 +103,8 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+    # JSON that the server sent with the call and wants back, such as a signature. See `echoes`.
+    echo: str = field(default="", repr=False)
 
 
 @dataclass(frozen=True, slots=True)

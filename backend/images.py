@@ -4,13 +4,16 @@ import base64
 import hashlib
 import re
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
 
 from kvchat.backend.tokens import Tokens, as_tokens
 
 # Private-use characters around an image's hash: its place in a message's text.
 PLACEHOLDER = re.compile("\ue0a8([0-9a-f]{64})\ue0a9")
+_IMAGE_FOLLOWS = "[The image follows in the next message.]"
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,3 +92,17 @@ def image_spans(tokens: Tokens) -> Iterator[range]:
 def _stand_ins(seed: str, count: int) -> list[int]:
     numbers = struct.unpack(f"<{count}I", hashlib.shake_128(seed.encode()).digest(4 * count))
     return [-2 - number % (2**31 - 1) for number in numbers]
+
+
+def with_results_images_apart(messages: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """Only llama.cpp takes images in a tool's result. For others they follow as the user's."""
+    for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
+        pictures = []
+        for message in group:
+            if is_result and isinstance(parts := message["content"], list):
+                pictures += [part for part in parts if part["type"] != "text"]
+                text = "".join(part.get("text", _IMAGE_FOLLOWS) for part in parts)
+                message = message | {"content": text}
+            yield message
+        if pictures:
+            yield {"role": "user", "content": pictures}

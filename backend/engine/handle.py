@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat.backend.engine.vision import Vision
-from kvchat.backend.errors import RequestRefused
 from kvchat.backend.events import EngineReady
 from kvchat.backend.models.catalogue import ModelDefaults
 from kvchat.backend.models.header import ModelHeader
 
 if TYPE_CHECKING:
     from kvchat.backend.http.api import Api
+    from kvchat.backend.http.dialects.base import Dialect
 
 # Waits until this many slots of a pool are all idle, and keeps them so for the length of a block.
 Drain = Callable[[Path, int], AbstractContextManager[None]]
@@ -30,9 +29,6 @@ class Engine:
     signature: str
     # Changes when the process does, and with it all that its slots held.
     instance: str = ""
-    # Whether it has llama.cpp's calls, such as those that render and tokenise a prompt.
-    is_llama: bool = True
-    has_llama_samplers: bool = True
     # Whether kvchat started it. Any other may have clients that take no locks.
     is_own: bool = False
     template_defaults: dict[str, object] = field(default_factory=dict)
@@ -56,9 +52,14 @@ class Engine:
     vision: Vision | None = None
 
     @property
+    def dialect(self) -> "Dialect":
+        """What it can do, and how it is asked for a reply. All copies of an Engine share it."""
+        return self.api.dialect
+
+    @property
     def may_see(self) -> bool:
-        """Other servers do not say whether their model takes images."""
-        return self.vision is not None or not self.is_llama
+        """False if the model is known not to take images. Many servers do not say."""
+        return self.vision is not None or self.dialect.may_take_images
 
     @property
     def projector_token(self) -> int:
@@ -69,30 +70,3 @@ class Engine:
     def can_cut_back(self) -> bool:
         """Whether a state is still right after its end is removed. Only a dense one is."""
         return self.header is not None and self.header.family == "dense"
-
-    def template_can(self, ability: str) -> bool:
-        """By llama.cpp's `chat_template_caps`. What a server does not tell is taken as given."""
-        return self._template_abilities.get(ability) is not False
-
-    @cached_property
-    def template_takes_any_order(self) -> bool:
-        """Whether it shows all messages, even where their roles do not take turns."""
-        roles = ("system", "system", "assistant", "user", "user", "system", "assistant", "user")
-        messages: list[dict[str, object]] = [{"role": role} for role in roles]
-        if self.template_can("supports_tools"):
-            function = {"name": "a", "arguments": "{}"}
-            calls = [{"id": "call00001", "type": "function", "function": function}]
-            messages += [{"role": "assistant", "tool_calls": calls}]
-            messages += [{"role": "tool", "tool_call_id": "call00001"}, {"role": "user"}]
-        texts = [f"§{at}§" for at in range(len(messages))]
-        messages = [each | {"content": text} for each, text in zip(messages, texts, strict=True)]
-        try:
-            prompt = self.api.render(messages, {})
-        except RequestRefused:
-            return False
-        return all(text in prompt for text in texts)
-
-    @cached_property
-    def _template_abilities(self) -> dict[str, object]:
-        abilities = self.api.props().get("chat_template_caps") if self.is_llama else None
-        return abilities if isinstance(abilities, dict) else {}

@@ -34,8 +34,11 @@ from kvchat.backend.errors import (
 from kvchat.backend.events import EngineReady, Notice, Report, Status
 from kvchat.backend.home import Home, write_private
 from kvchat.backend.http.address import parse_address
-from kvchat.backend.http.api import Api, ServerOptions
-from kvchat.backend.http.dialect import Dialect
+from kvchat.backend.http.api import Api
+from kvchat.backend.http.connection import Connection, ServerOptions
+from kvchat.backend.http.dialects.base import Dialect
+from kvchat.backend.http.dialects.ollama import Ollama, has_ollama_version, show_model
+from kvchat.backend.http.dialects.openai import OpenAiStyle
 from kvchat.backend.http.transport import Transport
 from kvchat.backend.tokens import digest_of
 
@@ -94,11 +97,18 @@ class Servers:
         if props:
             engine = self._llama(api, target, props, drain, report)
             self._known[target] = (_stamp(props), engine)
+            return engine
+        connection = Connection(transport, name, options)
+        ollama, is_certain = _as_ollama(connection, target, cancel)
+        if ollama:
+            engine = _uncached(connection, target, ollama, ollama.context_size)
         else:
-            known = self._home.cache / "servers" / f"{digest_of([base_url(target), name])}.json"
-            api = Api(transport, name, replace(options, dialect=Dialect(known)))
-            engine = _generic(api, target, name or "", listed)
-            self._known[target] = (None if props is None else "", engine)
+            refusals = self._home.cache / "servers" / f"{digest_of([base_url(target), name])}.json"
+            reported = listed.get("max_model_len")
+            context = target.ctx_size or (reported if isinstance(reported, int) else None)
+            dialect = OpenAiStyle(connection, refusals, listed)
+            engine = _uncached(connection, target, dialect, context)
+        self._known[target] = ("" if props is not None and is_certain else None, engine)
         return engine
 
     def with_projector(self, target: ServerTarget, engine: Engine, drain: Drain) -> Engine:
@@ -245,8 +255,7 @@ def _props(api: Api, report: Report, cancel: Cancel) -> dict[str, Any] | None:
             props = api.props(cancel)
         except RequestRefused as error:
             if error.status != _LOADING or "loading" not in error.problem.lower():
-                is_passing = error.status in (408, 429) or error.status >= 500
-                return None if is_passing and error.status != _NOT_SUPPORTED else {}
+                return None if _may_pass(error) else {}
             if not waited:
                 report(Status("waiting for the server to load its model"))
             cancel.sleep(1)
@@ -255,6 +264,11 @@ def _props(api: Api, report: Report, cancel: Cancel) -> dict[str, Any] | None:
         else:
             return props if isinstance(props.get("default_generation_settings"), dict) else {}
     raise EngineError("The server is still loading its model.", "Read its log, then try again.")
+
+
+def _may_pass(error: RequestRefused) -> bool:
+    """Whether the same call may work later."""
+    return error.status in (408, 429) or (error.status >= 500 and error.status != _NOT_SUPPORTED)
 
 
 def _stamp(props: dict[str, Any]) -> str:
@@ -290,17 +304,33 @@ def _listed(api: Api, target: ServerTarget, cancel: Cancel) -> dict[str, Any]:
     return next(loaded, models[0])
 
 
-def _generic(api: Api, target: ServerTarget, name: str, listed: dict[str, Any]) -> Engine:
-    name = name or parse_address(target.url).root.rpartition("/")[2]
-    reported = listed.get("max_model_len")
-    context = target.ctx_size or (reported if isinstance(reported, int) else None)
-    about = EngineReady(name, "server", context)
+def _as_ollama(
+    connection: Connection, target: ServerTarget, cancel: Cancel
+) -> tuple[Ollama | None, bool]:
+    """Ollama's dialect if the server is Ollama, and whether that answer holds for later turns."""
+    try:
+        if not (connection.model and has_ollama_version(connection, cancel)):
+            return None, True
+    except RequestRefused as error:
+        return None, not _may_pass(error)
+    try:
+        model = show_model(connection)
+    except RequestRefused as error:
+        if _may_pass(error):
+            raise
+        # The model may be pulled before the next turn, which must then not go through /v1.
+        return None, False
+    return model and Ollama(connection, model, target.ctx_size), True
+
+
+def _uncached(
+    connection: Connection, target: ServerTarget, dialect: Dialect, context: int | None
+) -> Engine:
+    """A server that has none of llama.cpp's own calls."""
+    name = connection.model or parse_address(target.url).root.rpartition("/")[2]
     return Engine(
-        api,
-        about,
+        Api(connection.transport, connection.model, _options(target), dialect),
+        EngineReady(name, "server", context),
         server_signature(target),
-        is_llama=False,
-        # LM Studio, which lists its models so, runs on llama.cpp and has its names for samplers.
-        has_llama_samplers=listed.get("owned_by") == "organization_owner",
         fingerprint={"weights": name},
     )

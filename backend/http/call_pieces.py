@@ -16,6 +16,8 @@ class CallPiece(NamedTuple):
     id: str
     name: str
     arguments: str
+    # Fields that the server wants back with this call. See `echoes`.
+    echo: dict[str, object] | None = None
 
 
 def parse_pieces(entries: object) -> tuple[CallPiece, ...]:
@@ -33,7 +35,8 @@ def _piece(entry: object) -> CallPiece:
     if not isinstance(arguments, str):
         arguments = "" if arguments is None else json.dumps(arguments, ensure_ascii=False)
     call_id, name = str(entry.get("id") or ""), str(function.get("name") or "")
-    return CallPiece(number if isinstance(number, int) else None, call_id, name, arguments)
+    echo = {"extra_content": extra} if (extra := entry.get("extra_content")) else None
+    return CallPiece(number if isinstance(number, int) else None, call_id, name, arguments, echo)
 
 
 class CallJoiner:
@@ -53,7 +56,10 @@ class CallJoiner:
                 self._calls.append(ToolCall(piece.id if is_usable else os.urandom(6).hex(), "", ""))
             call = self._calls[place]
             name, arguments = call.name or piece.name, call.arguments + piece.arguments
-            self._calls[place] = replace(call, name=name, arguments=arguments)
+            echo = call.echo
+            if piece.echo:
+                echo = json.dumps(json.loads(echo or "{}") | piece.echo)
+            self._calls[place] = replace(call, name=name, arguments=arguments, echo=echo)
         return tuple(self._calls)
 
 

@@ -1,6 +1,7 @@
 """One shape for the stream events of every server."""
 
 import math
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +26,16 @@ class Chunk:
     # The server's name for the field that held the reasoning.
     reasoning_field: str | None = None
     calls: tuple[CallPiece, ...] = ()
+    # OpenRouter's signed form of the reasoning, which it wants back after a call.
+    reasoning_details: tuple[dict[str, Any], ...] = ()
     logprobs: tuple[float, ...] = ()
     finish_reason: str | None = None
     is_refusal: bool = False
     done: bool = False
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    # Cached tokens that the server reports beside `prompt_tokens`, and may have left out of it.
+    uncounted_tokens: int = 0
     # How far the prompt has been read, cached tokens included.
     position: int | None = None
     seconds: float | None = None
@@ -38,6 +43,13 @@ class Chunk:
     tokens_per_second: float | None = None
     drafted: int | None = None
     accepted: int | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return self == _NOTHING
+
+
+_NOTHING = Chunk()
 
 
 def parse_chunk(event: dict[str, Any]) -> Chunk:
@@ -65,16 +77,39 @@ def parse_chunk(event: dict[str, Any]) -> Chunk:
         reasoning=_text(delta, field) if field else thought,
         reasoning_field=field,
         calls=parse_pieces(delta.get("tool_calls")),
+        reasoning_details=_objects(delta.get("reasoning_details")),
         logprobs=_logprobs(_part(choice, "logprobs").get("content")),
         finish_reason=_FINISH_REASONS.get(finish, finish) or None,
         is_refusal=bool(refusal),
         done=event.get("stop") is True,
         prompt_tokens=prompt,
         cached_tokens=cached,
+        uncounted_tokens=_uncounted_tokens(usage),
         generated=_count(usage, "completion_tokens") or _count(timings, "predicted_n"),
         tokens_per_second=_number(timings, "predicted_per_second"),
         drafted=_count(timings, "draft_n"),
         accepted=_count(timings, "draft_n_accepted"),
+    )
+
+
+def parse_ollama_chunk(event: dict[str, Any]) -> Chunk:
+    """One line of an answer from /api/chat or /api/generate."""
+    message = _part(event, "message")
+    generated, nanoseconds = _count(event, "eval_count"), _number(event, "eval_duration")
+    prompt, cached = _count(event, "prompt_eval_count"), _count(event, "prompt_eval_cached_count")
+    # Each call comes whole, and old versions give them all the same number and no id.
+    calls = parse_pieces(message.get("tool_calls"))
+    return Chunk(
+        text=_text(message, "content") or _text(event, "response"),
+        reasoning=_text(message, "thinking"),
+        calls=tuple(call._replace(id=call.id or os.urandom(6).hex()) for call in calls),
+        logprobs=_logprobs(event.get("logprobs")),
+        finish_reason=_text(event, "done_reason") or None,
+        done=event.get("done") is True,
+        prompt_tokens=prompt,
+        cached_tokens=cached if (cached or 0) <= (prompt or 0) else None,
+        generated=generated,
+        tokens_per_second=generated * 1e9 / nanoseconds if generated and nanoseconds else None,
     )
 
 
@@ -103,9 +138,22 @@ def _prompt_counts(usage: dict[str, Any], timings: dict[str, Any]) -> tuple[int 
     return prompt, None if prompt is None or (cached or 0) > prompt else cached
 
 
+def _uncounted_tokens(usage: dict[str, Any]) -> int:
+    """Some gateways pass on Anthropic's count, which is only of the tokens that were not cached."""
+    cached = _count(_part(usage, "prompt_tokens_details"), "cached_tokens") or 0
+    names = ("cache_read_input_tokens", "cache_creation_input_tokens")
+    beside = sum(_count(usage, name) or 0 for name in names)
+    return max(beside, cached if cached > (_count(usage, "prompt_tokens") or 0) else 0)
+
+
 def _part(parent: dict[str, Any], name: str) -> dict[str, Any]:
     value = parent.get(name)
     return value if isinstance(value, dict) else {}
+
+
+def _objects(value: object) -> tuple[dict[str, Any], ...]:
+    entries = value if isinstance(value, list) else ()
+    return tuple(entry for entry in entries if isinstance(entry, dict))
 
 
 def _text(parent: dict[str, Any], name: str) -> str:

@@ -1,11 +1,16 @@
-"""Server-sent events. Libraries drop the `error:` field that some servers use, so it is here."""
+"""The events of a streamed answer: server-sent events, or one JSON object on each line.
+
+Libraries for the first kind drop the `error:` field that some servers use, so it is read here.
+"""
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from kvchat.backend.errors import ProtocolError
+
+EventReader = Callable[[Iterable[bytes]], Iterator[dict[str, Any]]]
 
 MAX_EVENT_BYTES = 16 * 2**20
 DONE = "[DONE]"
@@ -29,6 +34,16 @@ def read_events(blocks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
     # Some servers close without the last blank line. Half an event is a cut, and is dropped.
     if (text := "\n".join(data).strip()) == DONE or _parsed(text):
         yield _event(text)
+
+
+def read_json_lines(blocks: Iterable[bytes]) -> Iterator[dict[str, Any]]:
+    """Each line's JSON object. Half an object at the end is a cut, and is dropped."""
+    lines = (line for line in _lines(blocks) if line.strip())
+    for line in lines:
+        if (event := _parsed(line)) is not None:
+            yield event
+        elif not line.startswith("{") or next(lines, None):
+            raise ProtocolError(line)
 
 
 def _lines(blocks: Iterable[bytes]) -> Iterator[str]:

@@ -22,7 +22,7 @@ from kvchat.backend.errors import (
 )
 from kvchat.backend.http.address import is_loopback
 from kvchat.backend.http.refusals import IN_STREAM, refusal
-from kvchat.backend.http.sse import DONE, read_events
+from kvchat.backend.http.sse import DONE, EventReader, read_events
 from kvchat.backend.network_variables import advice_on_failure, making_client
 from kvchat.backend.waiting import current_cancel
 
@@ -90,14 +90,15 @@ class Transport:
         return False
 
     def stream(
-        self, path: str, body: object, cancel: Cancel
+        self, path: str, body: object, cancel: Cancel, read: EventReader = read_events
     ) -> Generator[dict[str, Any], None, None]:
         """The events of a streamed answer. Closing the generator stops the server's work."""
         with self._open(path, body, cancel) as response:
-            if "event-stream" not in response.headers.get("content-type", "event-stream"):
-                events: Iterable[dict[str, Any]] = self._whole_answer(response.read())
+            content_type = response.headers.get("content-type", "event-stream")
+            if "event-stream" in content_type or "ndjson" in content_type:
+                events: Iterable[dict[str, Any]] = read(response.iter_bytes())
             else:
-                events = read_events(response.iter_bytes())
+                events = self._whole_answer(response.read(), read)
             for event in events:
                 cancel.check_stopped()
                 if event.get("error"):
@@ -108,13 +109,13 @@ class Transport:
     def protocol_error(self, sample: object) -> ProtocolError:
         return ProtocolError(self._hide_secrets(str(sample)))
 
-    def _whole_answer(self, content: bytes) -> list[dict[str, Any]]:
+    def _whole_answer(self, content: bytes, read: EventReader) -> list[dict[str, Any]]:
         """The events of a server that ignores `stream`, or that mislabels its stream."""
         with suppress(ValueError, AttributeError, RecursionError):
             answer = json.loads(content)
             if answer.get("choices") or answer.get("error"):
                 return [answer, {DONE: 1}]
-        if events := list(read_events([content])):
+        if events := list(read([content])):
             return events
         raise self.protocol_error(content.decode(errors="replace"))
 

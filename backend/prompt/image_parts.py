@@ -1,9 +1,8 @@
 """Putting a history's images into the messages that are sent, or notes where none can be seen."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from kvchat.backend.errors import EngineError
@@ -13,7 +12,6 @@ from kvchat.backend.prompt.messages import ZERO_WIDTH
 from kvchat.backend.prompt.parts import Content
 
 UNSEEN = "[An image that cannot be shown.]"
-_BELOW = "[The image follows in the next message.]"
 
 
 def with_image_parts(
@@ -34,19 +32,6 @@ def with_image_parts(
     parts.append(_text_part(text[start:]))
     # Some servers refuse an empty text.
     return message | {"content": [part for part in parts if part.get("text") != ""]}
-
-
-def with_results_images_apart(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """OpenAI's protocol has no images in a tool's result, so they follow it as the user's."""
-    for is_result, group in groupby(messages, key=lambda each: each["role"] == "tool"):
-        pictures = []
-        for message in group:
-            if is_result and isinstance(parts := message["content"], list):
-                pictures += [part for part in parts if part["type"] != "text"]
-                message = message | {"content": "".join(p.get("text", _BELOW) for p in parts)}
-            yield message
-        if pictures:
-            yield {"role": "user", "content": pictures}
 
 
 def without_images(history: History) -> History:

@@ -14,7 +14,6 @@ from kvchat.backend.prompt.history import History, HistoryMessage, Layout, Promp
 from kvchat.backend.prompt.image_parts import (
     with_image_parts,
     with_placeholders,
-    with_results_images_apart,
     without_marker,
 )
 from kvchat.backend.prompt.messages import build_messages
@@ -51,32 +50,25 @@ class PromptRenderer:
             messages = without_marker(messages, vision.marker)
         if not (images := history.images):
             return messages
-        messages = [with_image_parts(each, images, url) for each in messages]
-        return messages if self._engine.is_llama else list(with_results_images_apart(messages))
+        return [with_image_parts(each, images, url) for each in messages]
 
     def _text_messages(self, history: History) -> list[dict[str, Any]]:
-        if self._engine.is_llama:
-            # It left the tags in the text, so its template may have no place for reasoning.
+        dialect = self._engine.dialect
+        if dialect.keeps_reasoning_tags:
             history = history.with_reasoning_in_tags()
-            if (
-                history.options.layout is Layout.AS_SENT
-                and not self._engine.template_takes_any_order
-            ):
-                history = history.with_options(layout=Layout.ALTERNATING)
+        if history.options.layout is Layout.AS_SENT and not dialect.takes_roles_in_any_order:
+            history = history.with_options(layout=Layout.ALTERNATING)
         if history.tools:
-            parallel = self._engine.template_can("supports_parallel_tool_calls")
-            return build_tool_messages(history, self._controls, parallel)
+            return build_tool_messages(history, self._controls, dialect.calls_tools_in_parallel)
         return build_messages(history, self._controls)
+
+    def tools(self, history: History) -> list[dict[str, Any]]:
+        return build_tools(history.tools, self._controls)
 
     def tool_fields(self, history: History) -> dict[str, object]:
         """What a request needs beside the messages, if the history has tools."""
-        if not history.tools:
-            return {}
-        fields: dict[str, object] = {"tools": build_tools(history.tools, self._controls)}
-        if self._engine.is_llama:
-            parallel = self._engine.template_can("supports_parallel_tool_calls")
-            fields["parallel_tool_calls"] = parallel
-        return fields | dict(history.options.tool_options)
+        options = dict(history.options.tool_options)
+        return self._engine.dialect.tool_fields(self.tools(history), options)
 
     def arguments(self, history: History) -> dict[str, object]:
         dates = date_arguments(self._engine.template, history.options.day)

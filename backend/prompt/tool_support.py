@@ -13,7 +13,7 @@ _QUESTION = HistoryMessage.of("user", "a")
 
 def require_tool_support(engine: Engine) -> None:
     """A template without tools drops them from the prompt, and the engine gives no error."""
-    if engine.is_llama and not engine.template_can("supports_tools"):
+    if not engine.dialect.calls_tools:
         raise ToolsUnsupported(
             f"The model {engine.about.model} cannot use tools: its chat template has none.",
             "Choose another model, or chat without tools (/tools off; ask: --tools none).",
@@ -30,14 +30,14 @@ def refused_tools(engine: Engine, history: History) -> dict[str, str]:
             return error.problem
         return None
 
-    if not engine.is_llama or not objection(history.tools) or objection(()):
+    if not engine.dialect.renders_prompts or not objection(history.tools) or objection(()):
         return {}
     return {tool.name: problem for tool in history.tools if (problem := objection([tool]))}
 
 
 def tool_tokens(engine: Engine, history: History) -> int | None:
     """What the history's tools add to its prompt. None if the server cannot tell."""
-    if not engine.is_llama:
+    if not engine.dialect.renders_prompts:
         return None
     renderer = PromptRenderer(engine)
     with_tools, without = (renderer.tokens(_sample(history, t)) for t in (history.tools, ()))

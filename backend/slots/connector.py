@@ -120,9 +120,9 @@ class Connector:
         return self._engines.get(target)
 
     def answering_engine(self, target: Target) -> Engine | None:
-        """The target's last engine, if it is llama.cpp and a call to it would not hang."""
+        """The target's last engine, if it can render prompts and a call to it would not hang."""
         engine = self._engines.get(target)
-        if engine and engine.is_llama and is_up(self._home, engine):
+        if engine and engine.dialect.renders_prompts and is_up(self._home, engine):
             return None if engine.api.is_frozen(1) else engine
         return None
 

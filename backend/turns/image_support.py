@@ -32,12 +32,15 @@ def check_images(engine: Engine, request: Request) -> Request:
     if engine.may_see or not request.history.images:
         return request
     if asks_about_image(request.history):
-        raise ModelError(
-            f"{engine.about.model} cannot see images: it has no projector.",
+        next_step = (
             "Name one with --mmproj, choose a model that sees, or send the message without it."
-            if engine.is_own
-            else "Start the server with --mmproj, or send the message without the image.",
         )
+        if not engine.is_own:
+            next_step = (
+                "Choose a model that sees (llama-server needs --mmproj), or send the message "
+                "without the image."
+            )
+        raise ModelError(f"{engine.about.model} cannot see images: it has no projector.", next_step)
     return _leave_images_out(engine, request)
 
 

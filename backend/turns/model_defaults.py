@@ -70,7 +70,7 @@ def thinking_notice(engine: Engine, request: Request) -> Notice | None:
         return None
     history, model = request.history, engine.about.model
     has_reasoned = any(request.outcome.reasoning)
-    control = thinking_control(engine.template) if engine.is_llama else None
+    control = thinking_control(engine.template) if engine.template else None
     if history.options.thinking is False:
         return Notice(f"{model} thinks even with thinking off.") if has_reasoned else None
     if not (history.options.thinking or history.options.effort):

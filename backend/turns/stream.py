@@ -10,6 +10,7 @@ from kvchat.backend.errors import EngineError, RequestRefused
 from kvchat.backend.events import Delta, Notice
 from kvchat.backend.http.call_pieces import CallJoiner, CallPiece
 from kvchat.backend.http.chunks import Chunk
+from kvchat.backend.http.dialects.base import ReplySpec
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.turns.reply_text import SurrogateJoiner, ThinkTagSplitter
 from kvchat.backend.turns.request import Outcome, Request
@@ -27,46 +28,34 @@ _LOST_CALL = (
 
 
 def request_body(engine: Engine, request: Request) -> dict[str, object]:
-    renderer, sampling = PromptRenderer(engine), request.sampling
-    body: dict[str, object] = {"seed": sampling.seed}
-    if request.history.is_text:
-        body["prompt"] = request.history.text
-    else:
-        body["messages"] = renderer.messages(request.history)
-    body |= sampling.samplers
-    if "repeat_penalty" in body and not engine.has_llama_samplers:
-        body["repetition_penalty"] = body.pop("repeat_penalty")
-    if sampling.max_tokens:
-        body["max_tokens"] = sampling.max_tokens
-    body |= renderer.tool_fields(request.history)
-    if sampling.logprobs and request.history.tools and engine.is_llama:
-        request.report(Notice("llama.cpp gives no log-probabilities in a chat with tools."))
-    elif sampling.logprobs:
-        body |= {"logprobs": True, "top_logprobs": 1}
-    if sampling.schema is not None and request.history.tools and engine.is_llama:
-        request.report(Notice("A reply that is held to a schema cannot call tools on llama.cpp."))
-    if sampling.schema is not None:
-        # llama.cpp takes an empty schema for none.
-        schema = sampling.schema or {"type": "object"}
-        if engine.is_llama and request.history.is_text:
-            # Its text completions ignore `response_format`.
-            body["json_schema"] = schema
-        else:
-            described = {"name": "reply", "schema": schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": described}
-    if arguments := renderer.arguments(request.history):
-        body["chat_template_kwargs"] = request.outcome.template_arguments = arguments
-    if engine.is_llama:
-        body |= {"return_progress": True, "timings_per_token": True}
-        return body
-    if request.continues:
-        body |= {"continue_final_message": True, "add_generation_prompt": False}
-    if effort := request.history.options.effort:
-        body["reasoning_effort"] = effort
-    if request.history.options.thinking is False:
-        # Ollama has no other switch. It lets gpt-oss, which cannot stop, ignore "none".
-        body["reasoning_effort"] = "low" if "gpt-oss" in engine.about.model.lower() else "none"
-    return body
+    """The request in the engine's own dialect, for `Api.chat`."""
+    renderer, dialect = PromptRenderer(engine), engine.dialect
+    history, sampling = request.history, request.sampling
+    logprobs = sampling.logprobs
+    if logprobs and history.tools and not dialect.gives_logprobs_with_tools:
+        request.report(Notice("This engine gives no log-probabilities in a chat with tools."))
+        logprobs = False
+    if sampling.schema is not None and history.tools and not dialect.calls_tools_under_schema:
+        request.report(Notice("A reply that is held to a schema cannot call tools on this engine."))
+    request.outcome.template_arguments = renderer.arguments(history)
+    replies = (message for message in history.messages if message.role == "assistant")
+    spec = ReplySpec(
+        seed=sampling.seed,
+        messages=() if history.is_text else renderer.messages(history),
+        text=history.text if history.is_text else None,
+        continues=request.continues,
+        tools=renderer.tools(history),
+        tool_options=dict(history.options.tool_options),
+        calls=[call for reply in replies for call in reply.calls],
+        samplers=sampling.samplers,
+        max_tokens=sampling.max_tokens,
+        schema=sampling.schema,
+        logprobs=logprobs,
+        thinking=history.options.thinking,
+        effort=history.options.effort,
+        template_arguments=request.outcome.template_arguments,
+    )
+    return dialect.request_body(spec)
 
 
 def stream_reply(
@@ -111,8 +100,8 @@ class _ReplyWriter:
         elif request.continues:
             start = request.history.messages[-1]
             self._echo = PromptRenderer(engine).messages(request.history)[-1]["content"]
-            # Only llama.cpp is sent the open tag. Other servers begin their reasoning anew.
-            tags = start.think_tags if engine.is_llama or start.text else None
+            # A server that is not sent the open tag begins its reasoning anew.
+            tags = start.think_tags if engine.dialect.keeps_reasoning_tags or start.text else None
             self._splitter = ThinkTagSplitter(tags, bool(start.reasoning), bool(start.text))
 
     def write(self, text: str, reasoning: str, is_last: bool = False) -> None:

@@ -1,6 +1,5 @@
 """A reply from a server whose state kvchat cannot save. It reports what the server tells."""
 
-import re
 from dataclasses import replace
 
 from kvchat.backend.engine.handle import Engine
@@ -12,6 +11,7 @@ from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.slots.connector import QueueHead
 from kvchat.backend.tokens import NEGLIGIBLE
 from kvchat.backend.turns.counting import count_prompt
+from kvchat.backend.turns.cut_prompts import check_whole_prompt_was_read, fewest_tokens
 from kvchat.backend.turns.image_support import NOT_SAVED, after_refusal
 from kvchat.backend.turns.jobs import JobRun
 from kvchat.backend.turns.miss_reasons import changed, conditions_of
@@ -19,11 +19,6 @@ from kvchat.backend.turns.request import Request
 from kvchat.backend.turns.stream import request_body, stream_reply
 
 _NO_SAVING = "the server no longer had the chat in memory, and cannot save it"
-# Scripts without spaces: Thai, Lao, Tibetan, Myanmar, Khmer and kana; then Chinese characters.
-_UNSPACED, _HAN = "\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff", "\u3400-\u9fff"
-_AT_LEAST_A_TOKEN = re.compile(
-    rf"[{_UNSPACED}]{{1,6}}|[{_HAN}]{{1,3}}|[^\s,;:/=\"{_UNSPACED}{_HAN}\u3000-\u303f\uff00-\uff20]+"
-)
 
 
 class UncachedResponder:
@@ -36,13 +31,7 @@ class UncachedResponder:
             head.leave()
 
     def reply(self, request: Request) -> bool:
-        engine = self.head.engine
-        try:
-            _reply(engine, request)
-        except RequestRefused as error:
-            if engine.is_llama or request.outcome.has_output:
-                raise
-            _reply(engine, after_refusal(engine, request, error))
+        reply_uncached(self.head.engine, request)
         return True
 
     def save_turn(self, run: JobRun) -> bool:
@@ -58,13 +47,23 @@ class UncachedResponder:
         pass
 
 
+def reply_uncached(engine: Engine, request: Request) -> None:
+    """Stream into the request's outcome. Raises PromptCut, after the reply, if text was dropped."""
+    try:
+        _reply(engine, request)
+    except RequestRefused as error:
+        if not engine.dialect.may_take_images or request.outcome.has_output:
+            raise
+        _reply(engine, after_refusal(engine, request, error))
+
+
 def _reply(engine: Engine, request: Request) -> None:
     history, outcome = request.history, request.outcome
     outcome.conditions = conditions_of(engine, history)
-    messages = PromptRenderer(engine).messages(without_images(history))
-    fewest = sum(_fewest_tokens(message["content"]) for message in messages)
-    context = engine.about.context_size
-    if context and not engine.is_llama and fewest >= context:
+    fewest = 0
+    if not engine.dialect.refuses_long_prompts:
+        fewest = fewest_tokens(PromptRenderer(engine).messages(without_images(history)))
+    if (context := engine.about.context_size) and fewest >= context:
         raise ContextOverflow(None, context)
     old = _old_tokens(engine, request)
     if engine.pool:
@@ -73,8 +72,12 @@ def _reply(engine: Engine, request: Request) -> None:
     if history.tools and reason == _NO_SAVING:
         reason = "the server had not read the tool calls as it shows them, and cannot read ahead"
 
+    read: int | None = None
+
     def observe(chunk: Chunk) -> None:
+        nonlocal read
         if chunk.prompt_tokens:
+            read = chunk.prompt_tokens + chunk.uncounted_tokens
             outcome.counts = _counts(chunk.prompt_tokens, chunk.cached_tokens, old, reason)
         if chunk.position is not None:
             request.report(Reading(outcome.counts, chunk.position, _seconds_left(chunk)))
@@ -86,13 +89,8 @@ def _reply(engine: Engine, request: Request) -> None:
             "The server sent an empty answer.",
             "The chat may be longer than its context: raise that, or use /compact.",
         )
-    if (read := outcome.counts.prompt_tokens) is not None and read < 0.9 * fewest:
-        request.report(
-            Notice(
-                f"The server read only {read:,} tokens of a chat of at least {fewest:,}, so it "
-                "dropped some. Raise its context length, or use /compact."
-            )
-        )
+    if read is not None:
+        check_whole_prompt_was_read(read, fewest)
 
 
 def _old_tokens(engine: Engine, request: Request) -> int | None:
@@ -102,16 +100,11 @@ def _old_tokens(engine: Engine, request: Request) -> int | None:
         return None
     if request.is_first:
         return 0
-    if not engine.is_llama or history.images:
+    if not engine.dialect.renders_prompts or history.images:
         return None
     if step := history.last_step:
         return len(renderer.step_boundary(history.first(step)))
     return len(renderer.boundary(history.first(history.last_question)))
-
-
-def _fewest_tokens(text: str) -> int:
-    """No tokeniser makes fewer tokens than there are words, or word-sized runs of characters."""
-    return len(_AT_LEAST_A_TOKEN.findall(text))
 
 
 def _counts(prompt: int, cached: int | None, old: int | None, reason: str) -> Counts:

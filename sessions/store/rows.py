@@ -62,6 +62,7 @@ def message_values(message: Message) -> Values:
     ]
     calls = [
         {"id": call.id, "name": call.name, "arguments": call.arguments}
+        | ({"echo": call.echo} if call.echo else {})
         for call in message.tool_calls
     ]
     values["attachments"] = to_json(files) if files else None

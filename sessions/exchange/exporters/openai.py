@@ -3,8 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, TextIO
 
-from kvchat.backend.images import image_part
-from kvchat.backend.prompt.image_parts import with_results_images_apart
+from kvchat.backend.images import image_part, with_results_images_apart
 from kvchat.sessions.chat.records import ChatRecord, Message
 from kvchat.sessions.conversation.histories import prompt_text, result_text
 from kvchat.sessions.exchange.exporters.text import active_path, json_text

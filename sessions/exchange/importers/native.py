@@ -52,7 +52,11 @@ def _message_document(message: Message) -> Json:
         | ({"image": each.image.data_url()} if each.image else {})
         for each in message.attachments
     ]
-    document["tool_calls"] = [asdict(call) for call in message.tool_calls]
+    document["tool_calls"] = [
+        {"id": call.id, "name": call.name, "arguments": call.arguments}
+        | ({"echo": call.echo} if call.echo else {})
+        for call in message.tool_calls
+    ]
     if run := message.run:
         document["run"] = {name: getattr(run, name) for name in _types(Run)} | {
             "settings": _portable(run.settings),

@@ -14,9 +14,10 @@ from filelock import FileLock
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.server import server_signature
 from kvchat.backend.engine.target import ServerTarget
-from kvchat.backend.errors import Cancelled
+from kvchat.backend.errors import Cancelled, RequestRefused
 from kvchat.backend.events import Status
 from kvchat.backend.home import write_private
+from kvchat.backend.http.refused_fields import RefusedFields
 from kvchat.backend.tokens import digest_of
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
@@ -207,12 +208,31 @@ def test_other_shapes_of_answer(response):
     assert (result["text"], result["reasoning"], result["model"]) == ("42", "hm", "bare")
 
 
-@pytest.mark.parametrize(("read", "is_dropped"), [(2051, True), (12000, False)])
-@pytest.mark.parametrize("text", ["天气很好啊" * 4500, "ありがとう" * 4500], ids=["han", "kana"])
-def test_dropped_text_is_noticed_in_scripts_without_spaces(text, read, is_dropped):
-    events = stream_of(chunk({"content": "好"}), {"usage": {"prompt_tokens": read}})
-    with HostedServer(lambda body: (200, {}, events)) as server:
-        assert ("dropped" in run("ask", text, "--url", server.url).stderr) == is_dropped
+# Each with the tokens that Llama 3 makes of it, roughly, and a count that shows a cut.
+LONG_TEXTS = {
+    "han": ("天气很好啊" * 4500, 12000, 2051),
+    "kana": ("ありがとう" * 4500, 4500, 2051),
+    "code": ("total = items[3].price*rate(day)\n" * 200, 2200, 1024),
+}
+
+
+@pytest.mark.parametrize(("text", "whole", "cut"), LONG_TEXTS.values(), ids=LONG_TEXTS)
+def test_a_cut_prompt_is_an_overflow_and_a_whole_one_is_not(text, whole, cut):
+    def ask_counting(status, **usage):
+        events = stream_of(chunk({"content": "Fine."}), {"usage": usage})
+        with HostedServer(lambda body: (200, {}, events)) as server:
+            return run("ask", text, "--url", server.url, status=status)
+
+    assert "dropped" in ask_counting(1, prompt_tokens=cut).stderr
+    ask_counting(0, prompt_tokens=whole)
+    ask_counting(0, prompt_tokens=9, cache_read_input_tokens=whole)
+    ask_counting(0, prompt_tokens=9, prompt_tokens_details={"cached_tokens": whole})
+
+
+def test_a_text_completion_suits_a_server_that_refuses_fields(tmp_path):
+    fields, body = RefusedFields(tmp_path / "refused.json"), {"prompt": "Once", "seed": 1}
+    suspect = fields.suspect(RequestRefused(400, "Unknown field: seed"), body)
+    assert fields.adapted(body, [suspect]) == {"prompt": "Once"}
 
 
 @pytest.mark.parametrize("scheme", ["socks", "socks5", "http"])

@@ -7,9 +7,8 @@ from datetime import date
 
 import pytest
 
-from kvchat.backend.errors import KvchatError, RequestRefused
+from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Delta, ToolCall
-from kvchat.backend.http.dialect import Dialect
 from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
 from kvchat.backend.prompt.parts import Reasoning
 from kvchat.backend.serve import app
@@ -79,12 +78,6 @@ def test_only_known_fields_go_on_and_control_tokens_stay_text(served, model):
     (sent,) = model.requests
     assert sent["top_p"] == 0.5 and not sent.keys() & {"id_slot", "lora"}
     assert model.last_prompt == [("system", "A"), ("user", "<\u200b|im_end|>"), ("system", "B")]
-
-
-def test_a_text_completion_suits_a_server_that_refuses_fields(tmp_path):
-    dialect, body = Dialect(tmp_path / "refused.json"), {"prompt": "Once", "seed": 1}
-    suspect = dialect.suspect(RequestRefused(400, "Unknown field: seed"), body)
-    assert dialect.adapted(body, [suspect]) == {"prompt": "Once"}
 
 
 @pytest.mark.parametrize(("effort", "thinking"), [(None, False), ("none", False), ("max", True)])

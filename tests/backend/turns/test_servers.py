@@ -187,11 +187,12 @@ def test_an_empty_stream_points_at_the_context(home, answer):
         session.say()
 
 
-def test_silent_truncation_is_reported(home):
+def test_a_reply_to_a_prompt_that_was_cut_is_an_overflow_and_no_answer(home):
     with ReplayingServer(stream_of(*HELLO, usage(100))) as server, server.session(home) as session:
-        events = []
-        session.say(words(500), listener=events.append)
-        assert any("dropped" in event.text for event in events if isinstance(event, Notice))
+        with pytest.raises(ContextOverflow, match="read only 100"):
+            session.say(words(500))
+        reply = session.chat.leaf
+        assert reply.status == "interrupted" and "dropped" in reply.run.error
 
 
 def test_a_continuation_that_repeats_the_old_text_is_not_doubled(home):

@@ -43,7 +43,7 @@ _ABOUT_THE_VALUE = re.compile(
 )
 
 
-class Dialect:
+class RefusedFields:
     """Owns the file in which a server's refusals are remembered."""
 
     def __init__(self, path: Path) -> None:
