@@ -62,9 +62,9 @@ def install_engine(
         version=version.removeprefix("b") if version else None,
         capabilities=[gpu.cuda_capability for gpu in gpus if gpu.cuda_capability],
     )
-    waiting = "waiting for another kvchat to install the engine"
+    waits_for = "another kvchat to install the engine"
     try:
-        with taking_turns(engines_folder(home) / "install.lock", report, waiting):
+        with taking_turns(engines_folder(home) / "install.lock", report, waits_for):
             _sweep(home)
             try:
                 engine = _install_working(home, wanted, report)

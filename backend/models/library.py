@@ -54,8 +54,8 @@ class Download:
         from kvchat.backend.models.transfers import taking_turns
 
         lock = models_folder(self.home) / ".locks" / self.repository.replace("/", "--").lower()
-        waiting = f"waiting for another kvchat to download {self.repository}"
-        return taking_turns(lock, report, waiting)
+        waits_for = f"another kvchat to download {self.repository}"
+        return taking_turns(lock, report, waits_for)
 
     def begin(self) -> None:
         write_private(self._receipt, f"{self.name}\n".encode())

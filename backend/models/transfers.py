@@ -4,10 +4,11 @@ import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from kvchat.backend.errors import KvchatError
-from kvchat.backend.events import Report, Status
+from kvchat.backend.events import Report, Waiting
 from kvchat.backend.home import private_folder
 from kvchat.backend.locks import try_lock
 from kvchat.backend.units import format_bytes
@@ -18,13 +19,13 @@ _SPARE_BYTES = 100_000_000
 
 
 @contextmanager
-def taking_turns(lock_file: Path, report: Report, waiting: str) -> Iterator[None]:
+def taking_turns(lock_file: Path, report: Report, waits_for: str) -> Iterator[None]:
     """Hold a lock against other processes. `report` hears of the wait, and may end it."""
-    status = Status(waiting)
+    status = Waiting.on(waits_for)
     while (lock := try_lock(lock_file)) is None:
         report(status)
         # With an amount, it counts as progress of the same step and is not announced again.
-        status = Status(waiting, done=0)
+        status = replace(status, done=0)
         time.sleep(_POLL_SECONDS)
     try:
         yield
