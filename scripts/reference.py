@@ -37,8 +37,8 @@ Remap a key by its id under `[keys]` in [config.toml](configuration.md#keys).
 ## Command line
 
 CHAT and MESSAGE accept a unique prefix of an id, and CHAT also `last`. Results go to stdout, and
-progress and notices to stderr. The exit status is 0, 1 for a failure, 2 for wrong usage, or 130 for
-an interrupt.
+progress and notices to stderr. The exit status is 0, 1 for a failure, 2 for wrong usage, 3 if the
+reply of `ask` is [not a whole answer](scripts.md#exit-status), or 130 for an interrupt.
 When stderr is not a terminal, `ask` prints no progress there: only notices, errors, the reason for
 a re-read, and one line for a download or for a wait of over 3 s.
 [JSON output](json.md) lists the fields that `--json` prints.

@@ -31,5 +31,13 @@ class Replayed:
     identical: bool
 
 
+@dataclass(frozen=True, slots=True)
+class TurnIncomplete(events.Notice):
+    """The turn falls short of a whole answer, for a cause that its last reply does not show."""
+
+    # The cause in a few words, as `Message.warning` gives one.
+    warning: str
+
+
 Event = events.Event | MessageAdded | MessageFinished | Replayed
 Listener = Callable[[Event], None]

@@ -4,23 +4,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
-from kvchat.backend.errors import Cancelled
-from kvchat.backend.events import Delta, ignore
+from kvchat.backend.errors import Cancelled, ContextOverflow, ProtocolError, RequestRefused
+from kvchat.backend.events import ignore
 from kvchat.backend.home import Home
 from kvchat.backend.images import Image
 from kvchat.backend.prompt.history import History
 from kvchat.sessions.arguments import check_callable, check_type
-from kvchat.sessions.chat.events import Event, Listener, MessageAdded, MessageFinished, Replayed
+from kvchat.sessions.chat.events import Listener, Replayed
 from kvchat.sessions.chat.records import (
     Attachment,
     BranchCost,
     ChatRecord,
     Message,
-    Run,
     images_of,
     new_id,
 )
@@ -36,22 +35,20 @@ from kvchat.sessions.conversation.histories import (
     pinned_tags,
     preamble,
     prompt_text,
-    with_results_as_seen,
 )
 from kvchat.sessions.errors import InputError
 from kvchat.sessions.settings.chat_settings import SAMPLERS, ChatSettings
 from kvchat.sessions.settings.config import Config
-from kvchat.sessions.settings.targets import in_force, target_for
+from kvchat.sessions.settings.targets import in_force, require_listed, target_for
 from kvchat.sessions.store.chats import Store
 
 # The code that drives an engine is imported where it is used, so that a chat opens without it.
 if TYPE_CHECKING:
     from kvchat.backend.service import Backend
     from kvchat.backend.turns.jobs import Job, PrepareResult
-    from kvchat.sessions.conversation.compaction import Summariser
     from kvchat.sessions.conversation.costs import Costs, ShorteningCost
-    from kvchat.sessions.conversation.generate import ReplyRequest
     from kvchat.sessions.conversation.toolbox import Toolbox
+    from kvchat.sessions.conversation.turn import Turn
     from kvchat.sessions.tools.catalogue import ToolCatalogue
 
 # Settings that decide which tokens a history makes, or what their state means.
@@ -63,6 +60,8 @@ _MOST_COUNTED = 2_000_000
 
 # A JSON schema that a reply must follow.
 Schema = Mapping[str, object] | None
+# The ways to make room in the context: summarise the older turns, or leave them out.
+Shortening = Literal["compact", "latest"]
 
 
 class SharedServices(Protocol):
@@ -91,6 +90,10 @@ class Conversation(ChatEditor):
     def __init__(self, workspace: SharedServices, record: ChatRecord, stored: bool) -> None:
         super().__init__(workspace.store, record, stored)
         self.workspace = workspace
+        # Asked how to make room when a turn fills the context. Without an answer, the turn fails.
+        self.on_overflow: Callable[[ContextOverflow], Shortening | None] | None = None
+        # Once set, the chat runs without speculation: drafted tokens have no log-probabilities.
+        self.needs_logprobs = False
 
     @property
     def settings(self) -> ChatSettings:
@@ -134,9 +137,8 @@ class Conversation(ChatEditor):
     ) -> Message:
         """Store a user's message and return the reply. To branch, name an older `after`."""
         check_callable("listener", listener)
-        schema = _checked(schema)
-        self.post(text, attachments, after)
-        return self.reply(listener, schema=schema)
+        turn = self._turn(listener, schema=schema)
+        return turn.answer(self.post(text, attachments, after).id)
 
     def reply(
         self, listener: Listener = ignore, logprobs: bool = False, schema: Schema = None
@@ -145,8 +147,7 @@ class Conversation(ChatEditor):
         leaf = self.leaf
         if leaf is None or leaf.role == "assistant":
             raise InputError("There is no message to answer.", "Send one first.")
-        start = new_message(leaf.id, "assistant", "")
-        return self._stream(leaf.id, start, listener, logprobs, schema=schema)
+        return self._turn(listener, logprobs, schema).answer(leaf.id)
 
     def retry(
         self,
@@ -164,8 +165,7 @@ class Conversation(ChatEditor):
         question = next((each for each in reversed(path) if each.role == "user"), None)
         if question is None:
             raise InputError("There is no user message to answer again.", "Send one first.")
-        start = new_message(question.id, "assistant", "")
-        return self._stream(question.id, start, listener, logprobs, model, schema)
+        return self._turn(listener, logprobs, schema, model).answer(question.id)
 
     def extend(
         self, message_id: str | None = None, listener: Listener = ignore, logprobs: bool = False
@@ -174,13 +174,13 @@ class Conversation(ChatEditor):
         end = self.resolve(message_id or ACTIVE)
         if end is not None and self.is_mid_turn(end):
             self.select(end := last_result(self.tree, end).id)
-            return self._stream(end, new_message(end, "assistant", ""), listener, logprobs)
+            return self._turn(listener, logprobs).answer(end)
         if end is None or (old := self.tree[end]).role != "assistant":
             raise InputError("Only a reply can be continued.", "Pick one, or retry the message.")
         if not (old.text or old.reasoning):
             return self.retry(end, listener, logprobs)
         start = new_message(old.parent_id, "assistant", old.text, reasoning=old.reasoning)
-        return self._stream(end, start, listener, logprobs)
+        return self._turn(listener, logprobs).answer(end, start)
 
     def stop(self) -> None:
         """End whatever this chat is doing. A reply keeps its text so far."""
@@ -188,15 +188,15 @@ class Conversation(ChatEditor):
 
     def compact(self, listener: Listener = ignore) -> Message:
         """Have the model summarise the older turns. They stay in the tree."""
-        from kvchat.sessions.conversation.compaction import summarise_older
-
-        return self._shorten(summarise_older, listener)
+        return self._turn(listener).shorten("compact", self.resolve(ACTIVE))
 
     def keep_latest(self, listener: Listener = ignore) -> Message:
         """Show the model only the latest turns from here on. The rest stay in the tree."""
-        from kvchat.sessions.conversation.compaction import leave_out_older
+        return self._turn(listener).shorten("latest", self.resolve(ACTIVE))
 
-        return self._shorten(leave_out_older, listener)
+    def resume_after_overflow(self, way: Shortening, listener: Listener = ignore) -> None:
+        """Make room, and go on with the turn that raised ContextOverflow."""
+        self._turn(listener).shorten_and_answer(way, self.resolve(ACTIVE))
 
     def replay(
         self,
@@ -205,26 +205,10 @@ class Conversation(ChatEditor):
         logprobs: bool = False,
     ) -> list[Replayed]:
         """Ask each user message of the active branch again, as it was asked then."""
-        from kvchat.sessions.conversation.generate import generate
         from kvchat.sessions.conversation.replay import replay
 
         check_type("settings", settings, ChatSettings, optional=True)
-        flags, path, results = settings or ChatSettings(), self.path(), []
-        target, has_tools = self.target(flags.over(self.settings)), bool(self.chat.tools.tools)
-        with suppress(Cancelled), self._replying(self.resolve(ACTIVE), target, listener) as cancel:
-
-            def answer(question: Message, chosen: ChatSettings, original: Run) -> Message:
-                start = new_message(question.id, "assistant", "")
-                request = self._request(
-                    question.id, start, chosen, logprobs or bool(original.logprobs)
-                )
-                request = replace(request, schema=_checked(original.settings.get("schema")))
-                return generate(self.workspace.backend, request, listener, cancel)
-
-            for turn in replay(path, self.settings, flags, answer, self._keep_replayed, has_tools):
-                results.append(turn)
-                listener(turn)
-        return results
+        return replay(self, settings or ChatSettings(), listener, logprobs)
 
     # Work ahead of the user
 
@@ -241,13 +225,10 @@ class Conversation(ChatEditor):
         with suppress(Cancelled):
             self._prepare(kind, after, listener)
 
-    def save(self, listener: Listener = ignore, patient: bool = False) -> None:
-        """Wait until the state after the last reply is on disk. It gets there without this too.
-
-        With `patient`, a large state may still wait for a pause in the chat.
-        """
+    def save(self, listener: Listener = ignore) -> None:
+        """Wait until the state after the last reply is on disk. It gets there without this too."""
         with self._activity(ActivityKind.SAVING, self.target(), listener) as cancel:
-            self.workspace.backend.wait_for_save(self.chat.id, listener, cancel, now=not patient)
+            self.workspace.backend.wait_for_save(self.chat.id, listener, cancel)
 
     def warm(self, listener: Listener = ignore, every_message: bool = True) -> "PrepareResult":
         """Make the missing checkpoints of the active branch, or just enough to reach its end."""
@@ -279,6 +260,16 @@ class Conversation(ChatEditor):
     def configure(self, **changes: object) -> None:
         """Change settings that the chat remembers. None clears one."""
         self.change_settings(set(changes), partial(_changed, changes=changes))
+
+    def check_model(self, name: str) -> None:
+        """Raises InputError if the chat's server lists models, and none has this name.
+
+        Many servers would answer with another model instead.
+        """
+        target = self.target(ChatSettings(model=name).over(self.settings))
+        if name != self.settings.model:
+            with suppress(RequestRefused, ProtocolError):
+                require_listed(name, self.workspace.backend.server_models(target))
 
     def cost_of(self, **changes: object) -> BranchCost:
         """What `configure` would have the engine read again."""
@@ -355,7 +346,36 @@ class Conversation(ChatEditor):
         if not (settings.model or settings.url or settings.server):
             files = (m.run.settings.get("model") for m in reversed(list(self.tree)) if m.run)
             last_model = next(filter(None, files), None)
-        return target_for(settings, self.workspace.config, last_model)
+        config = self.workspace.config
+        if self.needs_logprobs:
+            config = replace(config, engine=replace(config.engine, speculation="off"))
+        return target_for(settings, config, last_model)
+
+    # For the code that writes replies
+
+    @contextmanager
+    def replying(self, end: str | None, target: Target, listener: Listener) -> Iterator[Cancel]:
+        """Work that the user waits for, on the branch that ends at message `end`."""
+        with (
+            self._activity(ActivityKind.REPLY, target, listener) as cancel,
+            self.answering(end) if end else nullcontext(),
+        ):
+            yield cancel
+
+    def apply_wanted_tools(self, listener: Listener) -> None:
+        if self.may_use_tools:
+            self.tools.apply_wanted(listener)
+
+    def _turn(
+        self,
+        listener: Listener,
+        logprobs: bool = False,
+        schema: Schema = None,
+        model: str | None = None,
+    ) -> "Turn":
+        from kvchat.sessions.conversation.turn import Turn
+
+        return Turn(self, listener, logprobs, schema, model)
 
     def _costs(self, settings: ChatSettings) -> "Costs":
         from kvchat.sessions.conversation.costs import Costs
@@ -363,106 +383,6 @@ class Conversation(ChatEditor):
         history = self.history(None, settings)
         coverage = self.workspace.backend.coverage(self.target(settings), history)
         return Costs(self.tree, self.chat.tools, estimate_tokens(preamble(history)), coverage)
-
-    def _request(
-        self, end: str, start: Message, settings: ChatSettings, logprobs: bool
-    ) -> "ReplyRequest":
-        """Asks for `start` to be written after the history that ends at message `end`."""
-        from kvchat.sessions.conversation.generate import ReplyRequest
-
-        history = self.history(end, settings)
-        return ReplyRequest(self.target(settings), history, settings, start, logprobs)
-
-    def _stream(
-        self,
-        end: str,
-        start: Message,
-        listener: Listener,
-        logprobs: bool,
-        model: str | None = None,
-        schema: Schema = None,
-    ) -> Message:
-        from kvchat.sessions.conversation.generate import generate, run_tool_loop
-
-        settings, is_borrowed = ChatSettings(model=model).over(self.settings), model is not None
-        schema = _checked(schema)
-        with self._replying(end, self.target(settings), listener) as cancel:
-
-            def ask(end: str, start: Message) -> Message:
-                request = self._request(end, start, settings, logprobs)
-                request = replace(request, borrows_model=is_borrowed, schema=schema)
-                request = replace(request, save_state=not (is_borrowed or self.is_temporary))
-                return generate(self.workspace.backend, request, listener, cancel, store_in=self)
-
-            def answer(result: Message) -> Message:
-                return ask(result.id, new_message(result.id, "assistant", ""))
-
-            self._apply_wanted_tools(listener)
-            if not self.chat.tools.tools:
-                return ask(end, start)
-            if not is_borrowed:
-                self.tools.drop_refused(listener)
-            if is_step(self.tree[end]):
-                first = answer(self.tools.close_step(self.tree[end], listener))
-            else:
-                first = ask(end, start)
-            run_calls = partial(self.tools.run_calls, listener=listener)
-            limit = self.workspace.config.tools.max_steps
-            return run_tool_loop(first, run_calls, answer, limit, listener)
-
-    def _apply_wanted_tools(self, listener: Listener) -> None:
-        if self.may_use_tools:
-            self.tools.apply_wanted(listener)
-
-    def _shorten(
-        self,
-        method: Callable[[Sequence[Message], History, "Summariser"], list[Message]],
-        listener: Listener,
-    ) -> Message:
-        from kvchat.sessions.conversation.compaction import Summariser
-        from kvchat.sessions.conversation.generate import ReplyRequest, generate
-
-        backend, end = self.workspace.backend, self.resolve(ACTIVE)
-        settings, target = self.settings, self.target()
-        with self._replying(end, target, listener) as cancel:
-
-            def count_tokens(text: str) -> tuple[int, bool]:
-                cancel.check()
-                return self.count_tokens(text)
-
-            def answer(history: History, max_tokens: int) -> Message:
-                limited = replace(settings, max_tokens=max_tokens, stop=None)
-                request = ReplyRequest(target, history, limited, new_message(end, "summary", ""))
-                return generate(backend, request, partial(_unless_delta, listener), cancel)
-
-            context_size = backend.engine(target, listener, cancel).about.context_size
-            model = Summariser(context_size, count_tokens, answer, listener)
-            path = with_results_as_seen(self.tree.path(end), self.chat.tools)
-            added = method(path, self.history(end, settings), model)
-            self.add(added)
-        for message in added:
-            listener(MessageAdded(message))
-        listener(MessageFinished(added[0]))
-        return added[0]
-
-    def _keep_replayed(self, reply: Message) -> str:
-        """Store a reply that differs from the original, unless an earlier replay gave it too."""
-        from kvchat.sessions.conversation.replay import same_words
-
-        for sibling in self.tree.children(reply.parent_id):
-            if same_words(sibling, reply):
-                return sibling.id
-        self.add([reply], activate=False)
-        return reply.id
-
-    @contextmanager
-    def _replying(self, end: str | None, target: Target, listener: Listener) -> Iterator[Cancel]:
-        """Work that the user waits for, on the branch that ends at message `end`."""
-        with (
-            self._activity(ActivityKind.REPLY, target, listener) as cancel,
-            self.answering(end) if end else nullcontext(),
-        ):
-            yield cancel
 
     def _activity(
         self, kind: ActivityKind, target: Target, listener: Listener
@@ -481,25 +401,12 @@ class Conversation(ChatEditor):
             # Another process is writing that reply, so its text is not worth reading yet.
             end, make_job = self.tree[end].parent_id, CheckSaved
         with self._activity(ActivityKind.BACKGROUND, target, listener) as cancel:
-            self._apply_wanted_tools(listener)
+            self.apply_wanted_tools(listener)
             workspace.backend.pin(self.chat.id, pinned_tags(self.tree))
             job = make_job(self.history(end), after is ACTIVE)
             return workspace.backend.prepare(target, job, listener, cancel)
 
 
-def _checked(schema: Schema) -> dict[str, object] | None:
-    if schema is None:
-        return None
-    from kvchat.sessions.conversation.schemas import checked_schema
-
-    return checked_schema(schema)
-
-
 def _changed(settings: ChatSettings, changes: dict[str, object]) -> ChatSettings:
     cleared = {name: None for name, value in changes.items() if value is None}
     return ChatSettings().with_values(changes).over(settings).with_values(cleared)
-
-
-def _unless_delta(listener: Listener, event: Event) -> None:
-    if not isinstance(event, Delta):
-        listener(event)

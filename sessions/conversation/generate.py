@@ -1,10 +1,7 @@
-"""The one place that asks the backend for a reply, and the loop of replies that call tools."""
+"""The one place that asks the backend for a reply."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import TYPE_CHECKING
 
 from kvchat.backend import events
@@ -24,9 +21,6 @@ if TYPE_CHECKING:
 
 # The settings that a run keeps, so that a replay can ask in the same way.
 _RECORDED = (*SAMPLERS, "system", "date", "max_tokens", "thinking", "reasoning_effort", "exact")
-_STEP_LIMIT = (
-    "Stopped at the limit of {} steps (tools.max_steps). /continue, or ask --continue, goes on."
-)
 
 
 @dataclass(frozen=True)
@@ -66,9 +60,14 @@ def generate(
                 recorder.begin()
         listener(event)
 
+    history = request.history
+    if request.schema is not None and history.tools:
+        # A schema's grammar leaves no room for a call, and some templates refuse the two together.
+        # The tools stay in the prompt, so that its tokens do not change.
+        history = history.with_options(tool_options=(("tool_choice", "none"),))
     tag = request.start.id if request.save_state else None
     try:
-        asked = Request(request.history, reply.sampling, report, cancel, tag, reply.outcome)
+        asked = Request(history, reply.sampling, report, cancel, tag, reply.outcome)
         backend.generate(request.target, asked)
     except BaseException as error:
         if not (recorder and recorder.has_begun):
@@ -86,30 +85,6 @@ def generate(
 
             check_reply(message, request.schema)
     return message
-
-
-def run_tool_loop(
-    reply: Message,
-    run_calls: Callable[[Message], Message],
-    answer: Callable[[Message], Message],
-    max_steps: int,
-    listener: Listener,
-) -> Message:
-    """From a turn's first reply: run its calls and ask again, until one makes none.
-
-    `run_calls` returns the last result, which `answer` replies to. Returns the last reply, which
-    still has calls if the turn was stopped or reached its limit.
-    """
-    with suppress(Cancelled):
-        for step in count(1):
-            if not (reply.tool_calls and reply.status == "done"):
-                break
-            result = run_calls(reply)
-            if step == max_steps:
-                listener(events.Notice(_STEP_LIMIT.format(max_steps)))
-                break
-            reply = answer(result)
-    return reply
 
 
 class _StreamedReply:

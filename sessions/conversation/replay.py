@@ -1,46 +1,74 @@
 """Asking a chat's messages again, against the history as it was recorded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import pairwise
+from typing import TYPE_CHECKING
 
-from kvchat.backend.errors import ConfigError
-from kvchat.sessions.chat.events import Replayed
+from kvchat.backend.errors import Cancelled, ConfigError
+from kvchat.sessions.chat.events import Listener, Replayed
 from kvchat.sessions.chat.records import Message, Run
+from kvchat.sessions.conversation.editing import ACTIVE, new_message
+from kvchat.sessions.conversation.generate import ReplyRequest, generate
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, SAMPLERS, ChatSettings
 
-# Generates a reply to a user message, with these settings, and otherwise as in the original run.
-Answer = Callable[[Message, ChatSettings, Run], Message]
+if TYPE_CHECKING:
+    from kvchat.sessions.conversation.conversation import Conversation
 
 _REPLAYED = {field.name for field in fields(ChatSettings)} - {*LOCAL_SETTINGS, "exact"}
 
 
 def replay(
-    path: Sequence[Message],
-    settings: ChatSettings,
-    flags: ChatSettings,
-    answer: Answer,
-    keep: Callable[[Message], str],
-    with_steps: bool = False,
-) -> Iterator[Replayed]:
-    """Answer each user message of `path` again. `flags` beat the settings of the original reply.
+    chat: "Conversation", flags: ChatSettings, listener: Listener, logprobs: bool
+) -> list[Replayed]:
+    """Answer each user message of the active branch again. `flags` beat the recorded settings.
 
-    A reply that differs from the original goes to `keep`, which returns the id it is stored under.
-    `with_steps` also answers the recorded results of each step. No tool is run.
+    In a chat with tools, the recorded results of each step are answered too. No tool is run.
     """
     # A summary stands between a result and its reply if the context filled in that turn.
-    answered = ("user", "tool", "summary") if with_steps else ("user",)
-    for question, original in pairwise(path):
-        if question.role in answered and original.role == "assistant":
-            chosen = flags.over(_as_recorded(settings, original))
-            reply = answer(question, chosen, original.run or Run())
-            identical = same_words(original, reply)
-            reply = replace(reply, id=original.id if identical else keep(reply))
-            yield Replayed(question, original, reply, identical)
+    answered = ("user", "tool", "summary") if chat.chat.tools.tools else ("user",)
+    pairs = [
+        (question, original)
+        for question, original in pairwise(chat.path())
+        if question.role in answered and original.role == "assistant"
+    ]
+    if logprobs or any(original.run and original.run.logprobs for _, original in pairs):
+        chat.needs_logprobs = True
+    target = chat.target(flags.over(chat.settings))
+    results: list[Replayed] = []
+    with suppress(Cancelled), chat.replying(chat.resolve(ACTIVE), target, listener) as cancel:
+        for question, original in pairs:
+            request = _request_again(chat, question, original, flags, logprobs)
+            reply = generate(chat.workspace.backend, request, listener, cancel)
+            identical = _words(original) == _words(reply)
+            reply = replace(reply, id=original.id if identical else _keep(chat, reply))
+            results.append(Replayed(question, original, reply, identical))
+            listener(results[-1])
+    return results
 
 
-def same_words(first: Message, second: Message) -> bool:
-    return _words(first) == _words(second)
+def _request_again(
+    chat: "Conversation", question: Message, original: Message, flags: ChatSettings, logprobs: bool
+) -> ReplyRequest:
+    run = original.run or Run()
+    settings = flags.over(_as_recorded(chat.settings, original))
+    if (schema := run.settings.get("schema")) is not None:
+        from kvchat.sessions.conversation.schemas import checked_schema
+
+        schema = checked_schema(schema)
+    history = chat.history(question.id, settings)
+    start = new_message(question.id, "assistant", "")
+    logprobs = logprobs or bool(run.logprobs)
+    return ReplyRequest(chat.target(settings), history, settings, start, logprobs, schema=schema)
+
+
+def _keep(chat: "Conversation", reply: Message) -> str:
+    """Store a reply that differs from the original, unless an earlier replay gave it too."""
+    for sibling in chat.tree.children(reply.parent_id):
+        if _words(sibling) == _words(reply):
+            return sibling.id
+    chat.add([reply], activate=False)
+    return reply.id
 
 
 def _words(reply: Message) -> object:

@@ -50,6 +50,8 @@ def check_reply(reply: Message, schema: dict[str, object]) -> None:
         if reply.run and reply.run.finish_reason == "length":
             problem = "The reply reached its length limit before its JSON was complete."
             raise SchemaViolation(problem, "Raise max_tokens, or ask for less.") from failure
+        if reply.warning:
+            raise SchemaViolation(f"The reply was {reply.warning}.", "Ask again.") from failure
         hint = "The server may not enforce schemas. Use kvchat's own engine, or ask for JSON."
         raise SchemaViolation("The reply is not JSON.", hint) from failure
     except Unresolvable as failure:

@@ -15,7 +15,7 @@ from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.tool_support import refused_tools, require_tool_support, tool_tokens
 from kvchat.backend.waiting import current_cancel
 from kvchat.sessions.arguments import check_type
-from kvchat.sessions.chat.events import Listener
+from kvchat.sessions.chat.events import Listener, TurnIncomplete
 from kvchat.sessions.chat.records import BranchCost, Message
 from kvchat.sessions.chat.tools import (
     ChatTools,
@@ -298,14 +298,16 @@ class Toolbox:
         """Give a step from the history the results that it lacks, without running anything."""
         return CallRunner(self._chat, last, listener).close()
 
-    def _require_permission(self, request: PermissionRequest, scope: str, report: Report) -> None:
+    def _require_permission(self, request: PermissionRequest, scope: str, report: Listener) -> None:
         tool = request.tool
         key = _permission_key(tool.set_name, tool.own_name, scope)
         if key in self._chat.chat.tools.always or self._is_allowed(tool):
             return
         if self.ask is None:
             how = f"Allow it with --allow {tool.name}, or `allow` under [tools] in config.toml."
-            report(Notice(f"Refused a call to {tool.name}, which is not allowed to run. {how}"))
+            refusal = f"Refused a call to {tool.name}, which is not allowed to run. {how}"
+            warning = f"written without {tool.name}, since a call to it was not allowed"
+            report(TurnIncomplete(refusal, warning))
             raise ToolError("The call was not run: the user has not allowed this tool.")
         report(Status(f"asking whether {tool.name} may run"))
         answer = self.ask(request)

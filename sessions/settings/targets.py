@@ -1,17 +1,22 @@
 """Which settings are in force for a chat, and what they ask to run on."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime
+from difflib import get_close_matches
+from pathlib import Path
 
 from kvchat.backend.engine.target import LocalTarget, ServerTarget, Target
+from kvchat.sessions.errors import InputError
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.settings.config import Config, ServerProfile
 from kvchat.sessions.settings.validation import unknown_name
 
 # A chat stores these from its start: following a later change of config would cause a re-read.
 _TARGET_SETTINGS = ("model", "server", "url", "slot_dir", "mmproj")
+_MOST_MODELS_NAMED = 10
 
 
 def first_settings(flags: ChatSettings, config: Config) -> ChatSettings:
@@ -50,7 +55,33 @@ def with_flags(flags: ChatSettings, remembered: ChatSettings, config: Config) ->
         target = {name: getattr(config.chat, name) for name in _TARGET_SETTINGS}
         target["mmproj"] = remembered.mmproj or target["mmproj"]
         remembered = replace(remembered, **target)
-    return flags.over(remembered)
+    return with_model_path(flags, remembered).over(remembered)
+
+
+def with_model_path(flags: ChatSettings, base: ChatSettings) -> ChatSettings:
+    """`flags`, with a model's file named absolutely, so that the chat goes on from any folder.
+
+    A model's name on a server is no path, even if the working folder has an entry of that name.
+    """
+    chosen = flags.over(base)
+    if not flags.model or chosen.url or chosen.server:
+        return flags
+    # Unlike Path's methods, these raise nothing for an unknown ~user or an overlong name.
+    path = os.path.expanduser(flags.model)  # noqa: PTH111
+    return replace(flags, model=str(Path(path).absolute())) if os.path.lexists(path) else flags
+
+
+def require_listed(name: str, listed: Sequence[str]) -> None:
+    """Raises InputError unless a server's list of models is empty or holds `name`."""
+    # Ollama and Gemini take a name without these parts, which their lists show.
+    short_names = (each.removesuffix(":latest").removeprefix("models/") for each in listed)
+    if not listed or name in (*listed, *short_names):
+        return
+    nearest = get_close_matches(name, listed, n=_MOST_MODELS_NAMED, cutoff=0)
+    more = f", and {len(listed) - len(nearest):,} more" if len(listed) > len(nearest) else ""
+    raise InputError(
+        f'The server has no model named "{name}".', f"It has {', '.join(nearest)}{more}."
+    )
 
 
 def in_force(remembered: ChatSettings, config: Config) -> ChatSettings:

@@ -1,32 +1,34 @@
 """`kvchat ask`: one turn, for scripts and pipes."""
 
+import json
 import sys
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
+from kvchat.backend.engine.target import ServerTarget
 from kvchat.backend.errors import ContextOverflow, KvchatError
 from kvchat.backend.events import Delta, Restored, SaveState
-from kvchat.sessions.chat.events import MessageAdded, MessageFinished
+from kvchat.sessions.chat.events import MessageAdded, MessageFinished, TurnIncomplete
 from kvchat.sessions.chat.records import Message, Run
 from kvchat.sessions.errors import NotFound, SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli import inputs
 from kvchat.tui.cli.options import allow_option, chat_options, json_option, tools_option
-from kvchat.tui.cli.output import QuietProgress, counts_line, note, print_json
+from kvchat.tui.cli.output import QuietProgress, counts_line, note, print_json, say
 from kvchat.tui.cli.steps import describe_progress, turn_fields
 from kvchat.tui.printable import printable
 from kvchat.tui.render.progress import describe_restore
 from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation
+    from kvchat.sessions.conversation.conversation import Conversation, Shortening
 
+# The exit status when the reply is not a whole answer.
+INCOMPLETE = 3
 _OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the latest turns"}
 
 
@@ -73,7 +75,7 @@ def ask(
     schema_file: Path | None,
     no_save: bool,
     no_stdin: bool,
-    overflow: str | None,
+    overflow: "Shortening | None",
     logprobs: bool,
     tool_sets: tuple[str, ...] | None,
     allow: tuple[str, ...],
@@ -101,10 +103,17 @@ def ask(
             conversation = workspace.open_chat(chat, settings)
         else:
             conversation = workspace.new_chat(settings)
+        conversation.needs_logprobs = logprobs
+        conversation.on_overflow = _OverflowChoice(conversation, overflow, printer)
         if tool_sets is not None:
             conversation.tools.use(*tool_sets, listener=printer)
         if allow:
             conversation.tools.allow(*allow)
+        # Text cannot be taken back from a pipe, so a reply that may be replaced is held until it
+        # is final: one that must follow a schema after tools, or whose prompt a server may cut.
+        has_late_schema = schema is not None and bool(conversation.chat.tools.tools)
+        may_be_cut = bool(overflow) and isinstance(conversation.target(), ServerTarget)
+        printer.prints_last_reply_only = has_late_schema or (may_be_cut and not sys.stdout.isatty())
         if not again:
             after = None if at == "root" else at or conversation.chat.active_message_id
             # A wrong id must be found before the pipe is drained, or its text would be lost.
@@ -119,7 +128,10 @@ def ask(
                 conversation.start_engine(printer)
                 printer.clear()
                 inputs.print_costs(conversation, materials)
-            reply = _answer(conversation, at, extend, overflow, logprobs, schema, printer)
+            if extend:
+                reply = conversation.extend(at, printer, logprobs)
+            else:
+                reply = conversation.retry(at, printer, logprobs, schema=schema)
         except KvchatError as error:
             raise _with_resume_command(error, conversation, posted=not again) from error
         printer.end(conversation, reply)
@@ -129,6 +141,21 @@ def ask(
             if reply.tool_calls and not no_save:
                 # The turn was cut short, so only its last step has been saved.
                 conversation.prepare(printer)
+        is_whole = reply.warning is None or _ends_at_users_limit(conversation, reply)
+    if printer.turn_warnings or not is_whole:
+        click.get_current_context().exit(INCOMPLETE)
+
+
+def _ends_at_users_limit(conversation: "Conversation", reply: Message) -> bool:
+    """Whether it is an answer that was cut only because it reached the length that the user set."""
+    run, limit = reply.run or Run(), conversation.settings.max_tokens
+    if limit is None and isinstance(target := conversation.target(), ServerTarget):
+        profile = json.loads(target.body)
+        limit = profile.get("max_tokens") or profile.get("max_completion_tokens")
+    if run.finish_reason != "length" or not isinstance(limit, int) or not reply.text.strip():
+        return False
+    # A reply with fewer tokens was cut by the end of the context, or by the server's own limit.
+    return run.completion_tokens is None or run.completion_tokens >= limit
 
 
 def _chosen_chat(chat: str | None, latest: bool) -> str | None:
@@ -160,7 +187,14 @@ def result_fields(chat_id: str | None, reply: Message) -> dict[str, object]:
         "drafted_tokens": run.drafted_tokens,
         "accepted_tokens": run.accepted_tokens,
     }
-    return fields if run.logprobs is None else fields | {"logprobs": run.logprobs}
+    return fields if run.logprobs is None else fields | {"logprobs": _whole_logprobs(run)}
+
+
+def _whole_logprobs(run: Run) -> tuple[float, ...] | None:
+    """None in place of a list with gaps, whose numbers could not be matched to tokens."""
+    # The token that ends a reply has no value. llama.cpp gives none for drafted tokens either.
+    missing = (run.completion_tokens or 0) - 1 - len(run.logprobs or ())
+    return None if missing > 0 and (run.accepted_tokens or not run.logprobs) else run.logprobs
 
 
 class _Printer(QuietProgress):
@@ -168,15 +202,23 @@ class _Printer(QuietProgress):
 
     def __init__(self, as_json: bool) -> None:
         super().__init__()
+        self.prints_last_reply_only = False
+        self._held_text: list[str] = []
+        # Why the turn is not a whole answer, where its last reply does not show that.
+        self.turn_warnings: list[str] = []
         self._as_json = as_json
         self._last = "\n"
         self._thinking = False
         self._restored: Restored | None = None
 
     def __call__(self, event: object) -> None:
+        if isinstance(event, TurnIncomplete) and event.warning not in self.turn_warnings:
+            self.turn_warnings.append(event.warning)
         if isinstance(event, Delta):
             self._write(event)
         elif isinstance(event, MessageAdded | MessageFinished):
+            if isinstance(event, MessageAdded):
+                self._held_text.clear()
             self._show_step(event.message)
         elif isinstance(event, Restored):
             self._restored = event
@@ -192,6 +234,7 @@ class _Printer(QuietProgress):
 
     def end(self, conversation: "Conversation", reply: Message) -> None:
         self.clear()
+        self._write_text("".join(self._held_text))
         self._end_line()
         chat_id = None if conversation.is_temporary else conversation.chat.id
         if reply.warning:
@@ -200,7 +243,8 @@ class _Printer(QuietProgress):
             note(_describe_warning(chat_id, reply))
         if self._as_json:
             turn = turn_fields(conversation.tree, reply, is_stored=bool(chat_id))
-            print_json(result_fields(chat_id, reply) | turn)
+            warning = "; ".join(filter(None, [reply.warning, *self.turn_warnings])) or None
+            print_json(result_fields(chat_id, reply) | turn | {"warning": warning})
         elif reply.run and (sys.stderr.isatty() or reply.run.counts.miss_reason):
             if self._restored and reply.run.counts.cache_source == "disk":
                 note(describe_restore(self._restored), dim=True)
@@ -222,13 +266,19 @@ class _Printer(QuietProgress):
         if delta.reasoning and sys.stderr.isatty():
             click.secho(printable(delta.reasoning), err=True, nl=False, dim=True)
             self._thinking = True
-        if delta.text:
-            if self._thinking:
-                note("\n")
-                self._thinking = False
-            sys.stdout.write(printable(delta.text))
-            sys.stdout.flush()
-            self._last = delta.text[-1]
+        if self.prints_last_reply_only:
+            self._held_text.append(delta.text)
+        else:
+            self._write_text(delta.text)
+
+    def _write_text(self, text: str) -> None:
+        if not text:
+            return
+        if self._thinking:
+            note("\n")
+            self._thinking = False
+        say(text, end="")
+        self._last = text[-1]
 
     def _end_line(self) -> None:
         if self._last != "\n":
@@ -245,52 +295,23 @@ def _describe_warning(chat_id: str | None, reply: Message) -> str:
     return f"{problem} To ask again: kvchat ask --chat {chat_id} --retry"
 
 
-def _answer(
-    conversation: "Conversation",
-    at: str | None,
-    extend: bool,
-    overflow: str | None,
-    logprobs: bool,
-    schema: dict[str, object] | None,
-    printer: _Printer,
-) -> Message:
-    ask: Callable[[], Message] = partial(conversation.retry, at, printer, logprobs, schema=schema)
-    if extend:
-        ask = partial(conversation.extend, at, printer, logprobs)
-    # A tool turn may fill the context again and again, up to its limit of steps. Anything else
-    # gets one try.
-    summary = None
-    last_step = _steps_in(conversation) + conversation.workspace.config.tools.max_steps
-    while True:
-        known = len(conversation.tree)
-        try:
-            return ask()
-        except ContextOverflow as error:
-            printer.clear()
-            has_stepped = (extend and summary is None) or len(conversation.tree) > known
-            in_turn = has_stepped and conversation.is_mid_turn()
-            if (not in_turn and (extend or summary)) or _steps_in(conversation) >= last_step:
-                raise
-            if (overflow := overflow or _offer(conversation, error)) is None:
-                raise
-        if not in_turn:
-            path = conversation.tree.path(at and conversation.resolve(at)) or conversation.path()
-            conversation.select(next(each.id for each in reversed(path) if each.role == "user"))
-        shorten = conversation.compact if overflow == "compact" else conversation.keep_latest
-        summary = shorten(printer)
-        printer.clear()
-        done = "summarised" if overflow == "compact" else "left out"
-        note(
-            f"The chat outgrew the context, so its older turns were {done}. They are still stored."
-        )
-        ask = partial(conversation.reply, printer, logprobs, schema)
+@dataclass
+class _OverflowChoice:
+    """How to make room: as --overflow says, or as the user chooses the first time."""
+
+    conversation: "Conversation"
+    way: "Shortening | None"
+    printer: _Printer
+
+    def __call__(self, error: ContextOverflow) -> "Shortening | None":
+        self.printer.clear()
+        self.way = self.way or _offer(self.conversation, error)
+        if self.way:
+            note("The chat outgrew the context.")
+        return self.way
 
 
-def _steps_in(conversation: "Conversation") -> int:
-    return sum(bool(message.tool_calls) for message in conversation.tree)
-
-
-def _offer(conversation: "Conversation", error: ContextOverflow) -> str | None:
+def _offer(conversation: "Conversation", error: ContextOverflow) -> "Shortening | None":
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return None
     from kvchat.sessions.conversation.costs import suggested_way
@@ -301,7 +322,9 @@ def _offer(conversation: "Conversation", error: ContextOverflow) -> str | None:
         note(f"  {way}: {what}, {describe_shortening(*costs[way])}")
     choices = click.Choice([*_OVERFLOW, "cancel"])
     default = suggested_way(costs) or "cancel"
-    choice: str = click.prompt("Make room", default=default, type=choices, err=True)
+    choice: Shortening | Literal["cancel"] = click.prompt(
+        "Make room", default=default, type=choices, err=True
+    )
     return None if choice == "cancel" else choice
 
 

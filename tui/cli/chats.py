@@ -14,8 +14,8 @@ from kvchat.sessions.chat.records import OWN_SOURCE, ChatRecord, ChatSummary, Me
 from kvchat.sessions.chat.tree import Tree
 from kvchat.sessions.exchange.exporters.text import local_time, remarks
 from kvchat.tui.cli.options import json_option, yes_option
-from kvchat.tui.cli.output import confirmed, note, print_json
-from kvchat.tui.printable import one_line, printable
+from kvchat.tui.cli.output import confirmed, for_stdout, note, print_json, styled, write
+from kvchat.tui.printable import one_line
 from kvchat.tui.wording import attachment_size, counted
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def _open_store() -> "Store":
 
 
 def _quiet(text: str) -> str:
-    return click.style(text, dim=True)
+    return styled(text, dim=True)
 
 
 @click.command("list")
@@ -63,7 +63,7 @@ def list_chats(limit: int | None, ids_only: bool, as_json: bool, **filters: str 
         print_json([asdict(chat) for chat in chats])
         return
     for chat in chats:
-        click.echo(chat.id if ids_only else _listed(chat))
+        write(chat.id if ids_only else _listed(chat))
     if len(found) > len(chats) and not ids_only:
         note(f"There are more. Raise --limit to see past the first {limit:,}.", dim=True)
     elif sources:
@@ -77,11 +77,14 @@ def _listed(chat: ChatSummary) -> str:
     count = f"{chat.message_count:>5,} message{' ' if chat.message_count == 1 else 's'}"
     about = _quiet(f"{local_time(chat.updated_at):<16} {count}")
     source = "" if chat.source == OWN_SOURCE else _quiet(f"  [{chat.source}]")
-    return f"{chat.id}  {about} {'*' if chat.pinned else ' '} {_title(chat.title)}{source}"
+    return (
+        f"{chat.id}  {about} {'*' if chat.pinned else ' '} {for_stdout(_title(chat.title))}{source}"
+    )
 
 
 def _title(title: str) -> str:
-    return one_line(title) or "Untitled"
+    """On one line, but not yet made safe for a terminal."""
+    return " ".join(title.split()) or "Untitled"
 
 
 @click.command()
@@ -97,15 +100,15 @@ def show(chat: str, every_branch: bool, as_json: bool) -> None:
 
         print_json(to_document(record))
         return
-    click.echo(f"{click.style(_title(record.chat.title), bold=True)}  {_quiet(record.chat.id)}")
+    write(f"{styled(_title(record.chat.title), bold=True)}  {_quiet(record.chat.id)}")
     if system := record.chat.settings.system:
-        click.echo(f"\n{click.style('system', bold=True)}\n{printable(system)}")
+        write(f"\n{styled('system', bold=True)}\n{for_stdout(system)}")
     for message, place in _every_branch(record) if every_branch else _active_path(record):
-        speaker = click.style(_SPEAKERS.get(message.role, message.role), bold=True)
+        speaker = styled(_SPEAKERS.get(message.role, message.role), bold=True)
         about = one_line(" · ".join(place + remarks(message)))
-        click.echo(f"\n{speaker}  {_quiet(about)}" if about else f"\n{speaker}")
+        write(f"\n{speaker}  {_quiet(about)}" if about else f"\n{speaker}")
         for part in _body(message):
-            click.echo(part)
+            write(part)
 
 
 def _active_path(record: ChatRecord) -> Iterator[tuple[Message, list[str]]]:
@@ -138,7 +141,7 @@ def _body(message: Message) -> Iterator[str]:
     for file in message.attachments:
         yield _quiet(f"[attached {one_line(file.name)}, {attachment_size(file)}]")
     if message.text:
-        yield printable(message.text).rstrip()
+        yield for_stdout(message.text).rstrip("\n")
     for call in message.tool_calls:
         arguments = call.arguments[:200] + "…" * (len(call.arguments) > 200)
         yield _quiet(f"[calls {one_line(f'{call.name} {arguments}')}]")
@@ -169,10 +172,10 @@ def search(words: tuple[str, ...], limit: int, as_json: bool) -> None:
     for hit in hits[:limit]:
         chats.setdefault(hit.chat_id, []).append(hit)
     for chat_id, found in chats.items():
-        click.echo(f"{chat_id}  {click.style(_title(found[0].title), bold=True)}")
+        write(f"{chat_id}  {styled(_title(found[0].title), bold=True)}")
         for hit in found:
             about = _quiet(f"{hit.message_id} {_SPEAKERS.get(hit.role, hit.role):<4}")
-            click.echo(f"  {about} {_marked(hit)}")
+            write(f"  {about} {_marked(hit)}")
     if not hits:
         note("No message holds all of these words.")
     elif hits[limit:]:
@@ -184,10 +187,10 @@ def _marked(hit: SearchHit) -> str:
     room = max(40, shutil.get_terminal_size().columns - 21) if sys.stdout.isatty() else None
     snippet, pieces, position = hit.snippet[:room], [], 0
     for start, end in hit.matches:
-        pieces.append(printable(snippet[position:start]))
-        pieces.append(click.style(printable(snippet[start:end]), bold=True, underline=True))
+        pieces.append(for_stdout(snippet[position:start]))
+        pieces.append(styled(snippet[start:end], bold=True, underline=True))
         position = end
-    return "".join(pieces) + printable(snippet[position:])
+    return "".join(pieces) + for_stdout(snippet[position:])
 
 
 @click.command()
@@ -204,15 +207,17 @@ def delete(chats: tuple[str, ...], yes: bool) -> None:
         store = workspace.store
         stored = store.chat_ids()
         ids = list(dict.fromkeys(each if each in stored else store.find(each) for each in chats))
-        names = [f"“{_title(store.chat(each).title)}” ({each})" for each in ids[:_MOST_NAMED]]
+        names = [
+            one_line(f"“{_title(store.chat(each).title)}” ({each})") for each in ids[:_MOST_NAMED]
+        ]
         what = counted(len(ids), "chat") if ids[1:] else names[0]
         listed = [*names, "…"] if ids[_MOST_NAMED:] else names if ids[1:] else []
         if not (yes or confirmed("\n".join([*listed, f"Delete {what}?"]))):
             note("Nothing was deleted.")
             return
         workspace.delete_chats(ids)
-        note(f"Deleted {what}.")
         store.scrub()
+    note(f"Deleted {what}.")
 
 
 @click.command()

@@ -74,8 +74,9 @@ def chat_options(command: Callable[..., None]) -> Callable[..., None]:
             flags["system"] = read_option_file(system_file, "--system-file").strip()
         given = _assignments(options.pop("assignments"))
         given |= {name: value for name, value in flags.items() if value is not None}
-        # A chat remembers these, and may be continued from another folder.
-        for name in given.keys() & {"model", "mmproj", "slot_dir", "llama_server"}:
+        # A chat remembers these, and may be continued from another folder. A model's name
+        # is left to `with_model_path`, which knows whether the chat runs on a server.
+        for name in given.keys() & {"mmproj", "slot_dir", "llama_server"}:
             if given[name] and (path := Path(str(given[name])).expanduser()).exists():
                 given[name] = str(path.absolute())
         try:

@@ -1,15 +1,16 @@
 """Results go to stdout; progress and notices go to stderr."""
 
 import json
+import re
 import shutil
 import sys
 import threading
 import time
-from typing import Self
+from typing import Any, Self
 
 import click
 
-from kvchat.backend.events import Notice, Status
+from kvchat.backend.events import Notice, Status, Waiting
 from kvchat.backend.units import format_bytes, format_count, format_seconds
 from kvchat.sessions.chat.records import Run
 from kvchat.tui.printable import one_line, printable
@@ -18,10 +19,29 @@ from kvchat.tui.render.progress import describe
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 5.0
 _LONG_WAIT_SECONDS = 3.0
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-def say(text: str = "") -> None:
-    click.echo(printable(text))
+def for_stdout(text: str) -> str:
+    """A terminal is protected from control characters. A pipe gets the text's own characters."""
+    # Half of a surrogate pair cannot be written as UTF-8.
+    return printable(text) if sys.stdout.isatty() else _LONE_SURROGATE.sub("\ufffd", text)
+
+
+def styled(text: str, **style: Any) -> str:
+    """As `for_stdout`, and on a terminal in one of click's styles, such as `bold=True`."""
+    text = for_stdout(text)
+    return click.style(text, **style) if sys.stdout.isatty() else text
+
+
+def write(text: str, end: str = "\n") -> None:
+    """Print text that has been through `for_stdout` or `styled`."""
+    # Without `color`, click would delete escape sequences from what goes to a pipe.
+    click.echo(text + end, nl=False, color=True)
+
+
+def say(text: str = "", end: str = "\n") -> None:
+    write(for_stdout(text), end)
 
 
 def note(text: str, dim: bool = False) -> None:
@@ -119,7 +139,7 @@ class QuietProgress(Progress):
             super().__call__(event)
             return
         self.clear()
-        if isinstance(event, Status) and event.text.startswith("waiting for"):
+        if isinstance(event, Waiting):
             self._wait_timer = threading.Timer(_LONG_WAIT_SECONDS, self._say_once, (event.text,))
             self._wait_timer.daemon = True
             self._wait_timer.start()

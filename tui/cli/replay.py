@@ -53,8 +53,12 @@ def _show(turn: Replayed) -> None:
 
 
 def _lines(message: Message) -> list[str]:
+    # `splitlines` would also split at a form feed or U+2028, and hide a difference in line ends.
+    reasoning, text = (
+        each.split("\n") if each else [] for each in (message.reasoning, message.text)
+    )
     return [
-        *(f"(thinking) {line}" for line in message.reasoning.splitlines()),
-        *message.text.splitlines(),
+        *(f"(thinking) {line}" for line in reasoning),
+        *text,
         *(f"(calls) {call.name} {call.arguments}" for call in message.tool_calls),
     ]

@@ -1,15 +1,14 @@
 """Making room in a full context. Turns are left out only when the user chooses to."""
 
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, cast
 
-from kvchat.backend.events import Notice, Reading, Status
-from kvchat.sessions.chat.events import Event, Listener
 from kvchat.sessions.errors import InputError
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation
+    from kvchat.sessions.conversation.conversation import Conversation, Shortening
     from kvchat.sessions.conversation.costs import ShorteningCost
 
 _OPTIONS = [
@@ -18,10 +17,6 @@ _OPTIONS = [
     ("edit", "Edit my message"),
 ]
 _KEPT = "Either way, every message stays in /tree."
-_DONE = {
-    "compact": "Summarised the older turns. The originals stay above and in /tree.",
-    "latest": "Kept the latest turns. The model no longer sees the older ones; they stay in /tree.",
-}
 
 
 def compact(controller: ChatController, argument: str) -> None:
@@ -31,8 +26,9 @@ def compact(controller: ChatController, argument: str) -> None:
     costs = _costs(conversation, controller.chat.meter.context_size)
 
     def chosen(way: str) -> None:
-        if way in _DONE:
-            controller.start(lambda listener: _shorten(conversation, way, listener), "making room")
+        if way != "leave":
+            shorten = conversation.compact if way == "compact" else conversation.keep_latest
+            controller.start(shorten, "making room")
 
     if costs and costs["compact"].is_long:
         options = [*_with_costs(_OPTIONS[:-1], costs), ("leave", "Leave the chat as it is")]
@@ -51,17 +47,13 @@ def offer_to_shorten(controller: ChatController) -> None:
     if overflow is None:
         return
 
-    def shorten_and_reply(way: str, listener: Listener) -> None:
-        _shorten(conversation, way, listener)
-        if conversation.context_path()[-1].role in ("user", "tool"):
-            conversation.reply(listener)
-
     def chosen(way: str) -> None:
         if way == "edit":
             chat.clear_errors()
             controller.composer.edit(controller.target("user"))
         else:
-            controller.start(lambda listener: shorten_and_reply(way, listener), "making room")
+            resume = partial(conversation.resume_after_overflow, cast("Shortening", way))
+            controller.start(resume, "making room")
 
     if len(conversation.context_path()) <= 1:
         controller.choose("The context is full", overflow.problem, _OPTIONS[-1:], chosen)
@@ -90,14 +82,3 @@ def _with_costs(
         (way, f"{text} · {describe_shortening(*costs[way])}" if way in costs else text)
         for way, text in options
     ]
-
-
-def _shorten(conversation: "Conversation", way: str, listener: Listener) -> None:
-    def relay(event: Event) -> None:
-        # A summary does not stream, so the meter would rest at "reading 100%" while it is written.
-        if isinstance(event, Reading) and event.position == event.counts.prompt_tokens:
-            event = Status("writing the summary")
-        listener(event)
-
-    (conversation.compact if way == "compact" else conversation.keep_latest)(relay)
-    listener(Notice(_DONE[way]))

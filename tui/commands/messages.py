@@ -62,7 +62,8 @@ def retry(controller: ChatController, model: str) -> None:
         controller.target("user")
     job: Job = partial(chat.conversation.retry, message.id if message else None)
     if model:
-        job = partial(_retry_with, chat.conversation, message, model_name(model))
+        model = model_name(model, chat.conversation.settings)
+        job = partial(_retry_with, chat.conversation, message, model)
     controller.when_stopped(partial(controller.start, job))
 
 

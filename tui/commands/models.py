@@ -1,11 +1,12 @@
 """Switching model."""
 
-import os
 from dataclasses import replace
 from functools import partial
 
+from kvchat.sessions.settings.chat_settings import ChatSettings
+from kvchat.sessions.settings.targets import with_model_path
 from kvchat.tui.chat.controller import ChatController
-from kvchat.tui.chat.mentions import expand_path
+from kvchat.tui.chat.mentions import unquoted
 from kvchat.tui.chat.view_model import UntriedModel
 from kvchat.tui.commands.settings import change
 
@@ -35,20 +36,29 @@ def model(controller: ChatController, name: str) -> None:
             _switch_model(controller, name, place)
         else:
             place = dict.fromkeys(_SERVER_SETTINGS if list_server else ())
-            _switch_model(controller, model_name(name), place)
+            _switch_model(controller, model_name(name, ChatSettings()), place)
 
     # The screen may have installed a GPU engine, which the next start picks up.
     controller.ask(screen, chosen, controller.chat.prepare)
 
 
-def model_name(typed: str) -> str:
-    """A file's name is made absolute: the chat may be continued from another folder."""
-    path = expand_path(typed)
-    return str(path) if os.path.lexists(path) else typed
+def model_name(typed: str, settings: ChatSettings) -> str:
+    """The name that a chat with these settings remembers for a model."""
+    return with_model_path(ChatSettings(model=unquoted(typed)), settings).model or typed
 
 
 def try_model(controller: ChatController, typed: str) -> None:
-    _switch_model(controller, model_name(typed), {})
+    conversation = controller.conversation
+    name = model_name(typed, conversation.settings)
+
+    def switch(_: None) -> None:
+        if controller.conversation is conversation:
+            controller.attempt(partial(_switch_model, controller, name, {}))
+
+    if conversation.settings.url or conversation.settings.server:
+        controller.look_up(partial(conversation.check_model, name), switch)
+    else:
+        _switch_model(controller, name, {})
 
 
 def _switch_model(controller: ChatController, name: str, place: dict[str, object]) -> None:

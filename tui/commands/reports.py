@@ -23,7 +23,9 @@ def replay(controller: ChatController, model: str) -> None:
 
     controller.require_stored()
     controller.require_idle()
-    settings = ChatSettings(model=model_name(model)) if model else None
+    settings = None
+    if model:
+        settings = ChatSettings(model=model_name(model, controller.conversation.settings))
     controller.ask(
         ReplayScreen(controller.conversation, settings), cancelled=controller.chat.context_changed
     )

@@ -274,7 +274,7 @@ def test_an_import_turns_no_tool_on_and_its_calls_become_real_with_tools(chat, s
 def test_a_chat_keeps_its_list_and_goes_on_when_its_server_is_gone(home, server):
     write_servers(home, stub=stub_entry(), broken={"command": "no-such-program"})
     server.say(*calls(("echo", {"a": 1})))
-    done = run("ask", "Go", "--url", server.url, "--tools", "stub,broken,files", "--json")
+    done = run("ask", "Go", "--url", server.url, "--tools", "stub,broken,files", "--json", status=3)
     assert "goes on without it" in done.stderr and "--allow echo" in done.stderr
     first, chat_id = server.requests[0]["tools"], json.loads(done.stdout)["chat_id"]
     assert {"stub_read_file", "files_read_file", "echo"} <= {t["function"]["name"] for t in first}
@@ -303,7 +303,7 @@ def test_ask_reports_each_step(home, server, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("tide")
     server.say(*calls(("read_file", {"path": "a.txt"}), ("list_files", {})))
     flags = ("--url", server.url, "--tools", "files", "--allow", "read_file")
-    fields = run_json("ask", "Go", *flags)
+    fields = run_json("ask", "Go", *flags, status=3)
     first, last = fields["steps"]
     read = {
         "name": "read_file",
@@ -329,7 +329,8 @@ def test_ask_makes_room_as_often_as_a_turn_needs(server, tmp_path, monkeypatch):
     for _ in range(14):
         server.say(*calls(("read_file", {"path": "a.txt"})))
     monkeypatch.setenv("KVCHAT_TOOLS_MAX_STEPS", "8")
-    endless = run("ask", "Go", *flags, "--overflow", "latest", status=1)
+    endless = run("ask", "Go", *flags, "--overflow", "latest", status=3)
+    assert "limit of 8 steps" in endless.stderr
     assert endless.stderr.count("outgrew the context") == 1 and "--continue" in endless.stderr
 
 

@@ -168,3 +168,19 @@ async def test_the_model_screen_offers_the_servers_models(home):
             await app.until(lambda: app.chat.conversation.settings.model)
             await app.say("Hi")
     assert server.bodies[-1]["model"] == "large.gguf"
+
+
+async def test_a_model_that_the_server_does_not_list_is_refused(
+    start, server, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "scripted").mkdir()
+    async with start() as app:
+        await app.say("Hi")
+        await app.say("/retry 3")
+        await app.see('no model named "3"', "It has scripted.")
+        await app.say("/model 4")
+        await app.see('no model named "4"')
+        await app.say("/model scripted")
+        await app.until(lambda: app.chat.conversation.settings.model == "scripted")
+    assert len(server.requests) == 1

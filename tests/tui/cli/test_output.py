@@ -1,4 +1,4 @@
-from kvchat.backend.events import Background, Counts, Notice, Reading, Status
+from kvchat.backend.events import Background, Counts, Notice, Reading, Status, Waiting
 from kvchat.tui.cli import output
 
 
@@ -8,7 +8,7 @@ def test_a_script_hears_of_downloads_and_notices_but_not_of_progress(capsys, mon
         for event in (
             Status("downloading x", 1, 2_000_000),
             Status("downloading x", 1_000_000, 2_000_000),
-            Status("waiting for the engine"),
+            Waiting.on("the engine"),
             Status("loading x"),
             Reading(Counts(900), 100, 8.0),
             Notice("Something to know."),
@@ -22,6 +22,6 @@ def test_a_script_hears_of_a_long_wait_once(capsys, monkeypatch):
     monkeypatch.setattr(output, "_LONG_WAIT_SECONDS", 0)
     with output.QuietProgress() as progress:
         for _ in range(2):
-            progress(Status("waiting for suspended process 7"))
+            progress(Waiting.on("suspended process 7"))
             progress._wait_timer.join()
     assert capsys.readouterr().err == "waiting for suspended process 7\n"

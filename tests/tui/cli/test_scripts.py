@@ -171,7 +171,7 @@ def test_continuing_a_turn_makes_room_only_once_if_that_does_not_help(monkeypatc
     monkeypatch.setenv("KVCHAT_TOOLS_MAX_STEPS", "1")
     with ScriptedServer() as server:
         server.say(*calls(("list_files", {})))
-        run("ask", "Go", "--url", server.url, "--tools", "files", "--allow", "files")
+        run("ask", "Go", "--url", server.url, "--tools", "files", "--allow", "files", status=3)
         for _ in range(9):
             server.refuse(400, "This model's maximum context length is 4096 tokens.")
         failed = run("ask", "-c", "--continue", "--overflow", "latest", status=1)

@@ -1,0 +1,209 @@
+"""One turn: ask for a reply, run its tool calls and ask again, making room when the context fills.
+
+The TUI, `kvchat ask` and the Python API all get their replies here.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import TYPE_CHECKING
+
+from kvchat.backend.cancel import Cancel
+from kvchat.backend.errors import Cancelled, ContextOverflow
+from kvchat.backend.events import Delta, Notice, Reading, Status
+from kvchat.backend.prompt.history import History
+from kvchat.sessions.chat.events import (
+    Event,
+    Listener,
+    MessageAdded,
+    MessageFinished,
+    TurnIncomplete,
+)
+from kvchat.sessions.chat.records import Message
+from kvchat.sessions.chat.steps import is_step
+from kvchat.sessions.conversation.editing import new_message
+from kvchat.sessions.conversation.generate import ReplyRequest, generate
+from kvchat.sessions.conversation.histories import with_results_as_seen
+from kvchat.sessions.errors import SchemaViolation
+from kvchat.sessions.settings.chat_settings import ChatSettings
+
+if TYPE_CHECKING:
+    from kvchat.sessions.conversation.conversation import Conversation, Schema, Shortening
+
+_SHORTENED = {
+    "compact": "Summarised the older turns. The originals are still stored.",
+    "latest": "Kept the latest turns. The older ones are left out of the prompt, but still stored.",
+}
+
+
+@dataclass
+class Turn:
+    """Owns the requests of one turn, from its first to the reply that calls no tool."""
+
+    chat: "Conversation"
+    listener: Listener
+    logprobs: bool = False
+    # The JSON schema that the turn's last reply must follow.
+    schema: "Schema" = None
+    # Another model than the chat's, which writes this turn only.
+    model: str | None = None
+
+    def __post_init__(self) -> None:
+        self._schema = None
+        if self.schema is not None:
+            from kvchat.sessions.conversation.schemas import checked_schema
+
+            self._schema = checked_schema(self.schema)
+        self._settings = ChatSettings(model=self.model).over(self.chat.settings)
+        self._target = self.chat.target(self._settings)
+        self._backend = self.chat.workspace.backend
+        self._cancel = Cancel()
+        self._cleanup = ExitStack()
+
+    def answer(self, end: str, start: Message | None = None) -> Message:
+        """Answer the branch that ends at message `end`. With `start`, continue that reply.
+
+        Returns the last reply, which still has calls if the turn was stopped or reached its limit.
+        """
+        with self._running(end):
+            if self.model is not None:
+                self.chat.check_model(self.model)
+            return self._run_steps(end, start)
+
+    def shorten(self, way: "Shortening", end: str | None) -> Message:
+        """Make room in the branch that ends at message `end`. Returns the summary."""
+        with self._running(end):
+            return self._shorten(way, end)[0]
+
+    def shorten_and_answer(self, way: "Shortening", end: str | None) -> None:
+        """Make room, and go on with the turn if the branch ends before its answer."""
+        with self._running(end):
+            new_end = self._shorten(way, end)[-1]
+            if self.chat.context_path()[-1].role in ("user", "tool"):
+                self._cleanup.enter_context(self.chat.answering(new_end.id))
+                self._run_steps(new_end.id, None)
+
+    @contextmanager
+    def _running(self, end: str | None) -> Iterator[None]:
+        with self.chat.replying(end, self._target, self.listener) as self._cancel, self._cleanup:
+            yield
+
+    # The tool loop
+
+    def _run_steps(self, end: str, start: Message | None) -> Message:
+        chat = self.chat
+        chat.apply_wanted_tools(self.listener)
+        if not chat.chat.tools.tools:
+            return self._step(end, start)
+        if self.model is None:
+            chat.tools.drop_refused(self.listener)
+        if is_step(chat.tree[end]):
+            end = chat.tools.close_step(chat.tree[end], self.listener).id
+        reply = self._step(end, start)
+        max_steps = chat.workspace.config.tools.max_steps
+        with suppress(Cancelled):
+            for step in count(1):
+                if not (reply.tool_calls and reply.status == "done"):
+                    break
+                last_result = chat.tools.run_calls(reply, self.listener)
+                if step == max_steps:
+                    self.listener(_step_limit(max_steps))
+                    break
+                reply = self._step(last_result.id, None)
+        return reply
+
+    def _step(self, end: str, start: Message | None) -> Message:
+        """One reply. If it does not fit the context, room is made once, as the chat chooses."""
+        leaf_before = self.chat.leaf
+        try:
+            return self._reply(end, start)
+        except ContextOverflow as overflow:
+            leaf = self.chat.leaf
+            if leaf and leaf != leaf_before and leaf.parent_id == end:
+                # Some servers reveal only after a reply that they cut the prompt. That reply
+                # stays in the tree, but the chat must not go on from it.
+                self.chat.select(end)
+            # A summary would take the place of the very reply that is being continued.
+            choose = self.chat.on_overflow if start is None else None
+            if choose is None or (way := choose(overflow)) is None:
+                raise
+        new_end = self._shorten(way, end)[-1]
+        self._cleanup.enter_context(self.chat.answering(new_end.id))
+        return self._reply(new_end.id, None)
+
+    def _reply(self, end: str, start: Message | None) -> Message:
+        if self._schema is not None and self.chat.chat.tools.tools:
+            # A schema's grammar leaves no room for a call, so the model first writes freely. An
+            # answer that breaks the schema is then asked for again, and stays as a sibling.
+            from kvchat.sessions.conversation.schemas import check_reply
+
+            draft = self._generate(end, start, schema=None)
+            with suppress(SchemaViolation):
+                if draft.status == "done" and not draft.tool_calls:
+                    check_reply(draft, self._schema)
+                return draft
+        return self._generate(end, start, self._schema)
+
+    def _generate(
+        self, end: str, start: Message | None, schema: dict[str, object] | None
+    ) -> Message:
+        request = ReplyRequest(
+            self._target,
+            self.chat.history(end, self._settings),
+            self._settings,
+            start or new_message(end, "assistant", ""),
+            self.logprobs,
+            save_state=self.model is None and not self.chat.is_temporary,
+            schema=schema,
+            borrows_model=self.model is not None,
+        )
+        return generate(self._backend, request, self.listener, self._cancel, store_in=self.chat)
+
+    # Making room
+
+    def _shorten(self, way: "Shortening", end: str | None) -> list[Message]:
+        """Store a summary, and a copy of any unanswered message below it. Returns those."""
+        from kvchat.sessions.conversation.compaction import (
+            Summariser,
+            leave_out_older,
+            summarise_older,
+        )
+
+        chat = self.chat
+
+        def count_tokens(text: str) -> tuple[int, bool]:
+            self._cancel.check()
+            return chat.count_tokens(text)
+
+        def write_summary(history: History, max_tokens: int) -> Message:
+            limited = replace(self._settings, max_tokens=max_tokens, stop=None)
+            request = ReplyRequest(self._target, history, limited, new_message(end, "summary", ""))
+            return generate(self._backend, request, self._report_on_summary, self._cancel)
+
+        engine = self._backend.engine(self._target, self.listener, self._cancel)
+        model = Summariser(engine.about.context_size, count_tokens, write_summary, self.listener)
+        path = with_results_as_seen(chat.tree.path(end), chat.chat.tools)
+        method = summarise_older if way == "compact" else leave_out_older
+        added = method(path, chat.history(end, self._settings), model)
+        chat.add(added)
+        for message in added:
+            self.listener(MessageAdded(message))
+        self.listener(MessageFinished(added[0]))
+        self.listener(Notice(_SHORTENED[way]))
+        return added
+
+    def _report_on_summary(self, event: Event) -> None:
+        # A summary does not stream, so progress would rest at "reading 100%" while it is written.
+        if isinstance(event, Reading) and event.position == event.counts.prompt_tokens:
+            self.listener(Status("writing the summary"))
+        elif not isinstance(event, Delta):
+            self.listener(event)
+
+
+def _step_limit(max_steps: int) -> TurnIncomplete:
+    return TurnIncomplete(
+        f"Stopped at the limit of {max_steps} steps (tools.max_steps). "
+        "/continue, or ask --continue, goes on.",
+        warning=f"stopped at the limit of {max_steps} steps",
+    )
