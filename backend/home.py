@@ -58,6 +58,11 @@ class Home:
         return self.cache / "checkpoints"
 
     @property
+    def pending_erasure(self) -> Path:
+        """Exists while the checkpoints of something deleted are still to be erased."""
+        return self.checkpoints / "erasure.pending"
+
+    @property
     def engine_log(self) -> Path:
         return self.logs / "engine.log"
 

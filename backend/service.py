@@ -20,7 +20,8 @@ from kvchat.backend.checkpoints.bundle_states import (
     write_states,
 )
 from kvchat.backend.checkpoints.cache import Cache
-from kvchat.backend.checkpoints.records import CacheError, is_served
+from kvchat.backend.checkpoints.erasure import Deletions
+from kvchat.backend.checkpoints.records import CacheError
 from kvchat.backend.checkpoints.staging import Staging, client_name, sweep
 from kvchat.backend.checkpoints.stats import CacheStats
 from kvchat.backend.engine.handle import Engine
@@ -39,8 +40,7 @@ from kvchat.backend.prompt.tool_support import require_tool_support
 from kvchat.backend.settings import CacheSettings
 from kvchat.backend.slots.checkpoints import save_unsaved
 from kvchat.backend.slots.connector import Connector, is_up
-from kvchat.backend.slots.contents import forget_owner
-from kvchat.backend.slots.pool import idle_slots, is_resident
+from kvchat.backend.slots.pool import forget_owners, idle_slots, is_resident
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.turns.counting import BackgroundDelay
 from kvchat.backend.turns.coverage import Coverage, coverage, likely_checkpoint
@@ -272,7 +272,7 @@ class Backend:
         return coverage(index, known_signature(self._home, target), history) or Coverage({})
 
     def tags(self, owner: str) -> set[str]:
-        """The tags of all the boundaries that an owner keeps."""
+        """The tags of the messages at which an owner keeps a boundary."""
         return self._cache.boundary_index.tags(owner)
 
     def pin(self, owner: str, tags: Collection[str]) -> None:
@@ -282,29 +282,37 @@ class Backend:
     def share(self, owner: str, new_owner: str, tags: Collection[str]) -> None:
         self._cache.boundary_index.share(owner, new_owner, tags)
 
-    def forget(self, owner: str, tags: Collection[str] | None = None) -> None:
-        """Erase an owner's tokens from the cache: all, or those of some boundaries."""
-        if tags is None and (follow_up := self._follow_ups.pop(owner, None)):
-            follow_up.abandon(wait=True)
-        self._cache.finish()
-        sweep(self._run.staging, self._run.clients)
-        forget_owner(self._run.path, owner)
-        self._cache.store.release(owner, tags)
+    def forget(self, deletions: Deletions) -> None:
+        """Erase owners' tokens from the cache: all (None), or those at the messages with some tags.
 
-    def forget_all_but(self, owners: Callable[[], Collection[str]]) -> None:
-        """Erase what belongs to no chat, unless another process is alive and may need it."""
+        Raises CacheError. Any later call finishes what a failed one left, even with no deletions.
+        """
+        for owner, tags in deletions.items():
+            if tags is None and (follow_up := self._follow_ups.pop(owner, None)):
+                follow_up.abandon(wait=True)
+        try:
+            if deletions:
+                self._cache.finish()
+                sweep(self._run.staging, self._run.clients)
+                forget_owners(self._run.path, deletions)
+        except OSError as error:
+            raise CacheError(f"a slot's record could not be written ({error.strerror})") from error
+        finally:
+            self._cache.store.release(deletions)
+
+    def forget_all_but(self, owners: Callable[[], Collection[str]], group: str = "") -> None:
+        """Erase the group's other owners, unless another process is alive and may need them."""
         if present(self._run.clients) == [self._presence.name]:
-            for owner in self._cache.boundary_index.owners().difference(owners()):
-                if not is_served(owner):
-                    self._cache.store.release(owner, thorough=False)
+            unknown = self._cache.boundary_index.owners(group).difference(owners())
+            self._cache.store.release(dict.fromkeys(unknown), thorough=False)
 
-    def served_owners(self, tag_starts: Collection[str]) -> dict[str, str]:
-        """By tag: who keeps each served boundary whose tag, up to its dot, is among these."""
-        return self._cache.boundary_index.served_owners(tag_starts)
+    def owners_by_tag(self, group: str, tag_starts: Collection[str]) -> dict[str, str]:
+        """Who in the group keeps each boundary whose tag, up to its dot, is among `tag_starts`."""
+        return self._cache.boundary_index.owners_by_tag(group, tag_starts)
 
-    def retire_served(self, keep: int) -> None:
-        """Let eviction spare the ends of only this many served conversations, the latest."""
-        self._cache.boundary_index.retire_served(keep)
+    def retire(self, group: str, keep: int) -> None:
+        """Let eviction spare the ends of only this many of the group's owners, the latest."""
+        self._cache.boundary_index.retire(group, keep)
 
     def write_bundle(
         self, owner: str, tags: Collection[str], bundle: zipfile.ZipFile

@@ -245,7 +245,10 @@ class Workspace:
     # Closing
 
     def close(self, listener: Listener = ignore) -> None:
-        """Stop all replies, finish saving, and erase the checkpoints of what was deleted."""
+        """Stop all replies, finish saving, and erase the checkpoints of what was deleted.
+
+        Raises KvchatError if they could not be erased. A later `close` then tries again.
+        """
         if self._closed:
             return
         self._closed = True
@@ -259,19 +262,38 @@ class Workspace:
 
     def _close_backend(self, listener: Listener) -> None:
         trimmed = [each for each in self._conversations.values() if each.lost_messages]
-        if not (self._backend or self._deleted or trimmed):
+        has_deleted = bool(self._deleted or trimmed)
+        if not (self._backend or has_deleted or self.home.pending_erasure.exists()):
             return
-        with suppress(KvchatError), closing(self.backend) as backend:
-            for chat_id in self._deleted:
-                with suppress(KvchatError):
-                    backend.forget(chat_id)
-            backend.finish_saves(listener)
-            for conversation in trimmed:
+        try:
+            with closing(self.backend) as backend:
+                try:
+                    backend.forget(self._deletions(trimmed, listener))
+                finally:
+                    with suppress(KvchatError):
+                        backend.finish_saves(listener)
+                        # Chats that were never sent to, and those that a killed process deleted.
+                        backend.forget_all_but(self.store.chat_ids)
+        except KvchatError as error:
+            if has_deleted:
+                raise KvchatError(
+                    "What you deleted is gone from the chats, but its checkpoints could not be "
+                    f"erased: {error.problem.rstrip('.')}.",
+                    "kvchat tries again each time it closes. `kvchat cache clear` erases them now.",
+                ) from error
+
+    def _deletions(
+        self, trimmed: Sequence[Conversation], listener: Listener
+    ) -> dict[str, set[str] | None]:
+        """The deleted chats, and the tags of the messages that `trimmed` chats have lost."""
+        deletions: dict[str, set[str] | None] = dict.fromkeys(self._deleted)
+        for conversation in trimmed:
+            with suppress(KvchatError):
+                self.backend.finish_saves(listener)
                 conversation.refresh()
-                tags = backend.tags(conversation.chat.id)
-                backend.forget(conversation.chat.id, tags - live_tags(tags, conversation.tree))
-            # Chats that were never sent to, and those that a killed process deleted.
-            backend.forget_all_but(self.store.chat_ids)
+            tags = self.backend.tags(conversation.chat.id)
+            deletions[conversation.chat.id] = tags - live_tags(tags, conversation.tree)
+        return deletions
 
     def _open(self, record: ChatRecord, stored: bool) -> Conversation:
         return self._conversations.setdefault(record.chat.id, Conversation(self, record, stored))

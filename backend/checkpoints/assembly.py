@@ -8,11 +8,13 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO
 
+from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints import structure
 from kvchat.backend.checkpoints.chunks import Piece
 from kvchat.backend.checkpoints.packs import Packs, Stored
 from kvchat.backend.checkpoints.slotfile import UnknownLayout, parse_slot_file
 from kvchat.backend.checkpoints.structure import ChunkWriter, Description, Relative
+from kvchat.backend.waiting import current_cancel
 
 _MOST_THREADS = 4
 _BYTES_A_THREAD = 8 * 2**20
@@ -59,7 +61,9 @@ def assemble(packs: Packs, chunks: Sequence[Stored], destination: Path) -> set[i
     for each, end in zip(work, accumulate(chunk.length for chunk in chunks), strict=True):
         shares[end // _BYTES_A_THREAD % threads].append(each)
     with ThreadPoolExecutor(threads) as pool:
-        lost = set[int]().union(*pool.map(partial(_copy, packs, destination), shares))
+        lost = set[int]().union(
+            *pool.map(partial(_copy, packs, destination, current_cancel()), shares)
+        )
     if description and not lost:
         with destination.open("rb") as file:
             parse_slot_file(file)
@@ -73,11 +77,17 @@ def _description(packs: Packs, chunks: Sequence[Stored]) -> Description | None:
     return None
 
 
-def _copy(packs: Packs, destination: Path, work: Sequence[tuple[Stored, ChunkWriter]]) -> set[int]:
+def _copy(
+    packs: Packs, destination: Path, cancel: Cancel, work: Sequence[tuple[Stored, ChunkWriter]]
+) -> set[int]:
     lost, chunks = set(), packs.read_checked(chunk for chunk, _ in work)
     with destination.open("r+b") as file:
         for (chunk, data), (_, write) in zip(chunks, work, strict=True):
-            lost.add(chunk.id) if data is None else write(file, data)
+            cancel.check_stopped()
+            if data is None:
+                lost.add(chunk.id)
+            else:
+                write(file, data)
     return lost
 
 

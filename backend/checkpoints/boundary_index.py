@@ -8,9 +8,10 @@ from dataclasses import asdict
 from typing import Any
 
 from kvchat.backend.checkpoints.index import Index
+from kvchat.backend.checkpoints.lookup import Keepers
 from kvchat.backend.checkpoints.records import (
-    SERVED,
     BoundaryId,
+    BoundaryKind,
     BoundaryRecord,
     CacheError,
     CacheNamespace,
@@ -22,8 +23,13 @@ from kvchat.backend.tokens import Tokens, as_tokens, digest_of, token_digest
 _MARKS = """
 SELECT m.tag, m.length, m.digest, c.id IS NOT NULL, m.fate FROM marks m
 LEFT JOIN checkpoints c ON c.key = m.key AND c.digest = m.digest AND c.ready
-WHERE m.owner = ? AND m.key = ? AND m.context = ?
+WHERE m.owner = ? AND m.key = ? AND m.context = ? AND m.kind = ?
 """
+
+
+def _primary_key(namespace: CacheNamespace, boundary_id: BoundaryId) -> tuple[object, ...]:
+    chat = (boundary_id.owner, namespace.key, boundary_id.prompt_digest)
+    return (*chat, boundary_id.kind.name, boundary_id.message_tag, boundary_id.position)
 
 
 def put_boundary(
@@ -36,12 +42,13 @@ def put_boundary(
     if boundary_id.latest:
         db.execute("UPDATE marks SET latest = 0 WHERE owner = ? AND latest", (boundary_id.owner,))
     db.execute(
-        "INSERT INTO marks VALUES (?, ?, ?, ?, ?, ?, ?, NULL) ON CONFLICT DO UPDATE "
+        "INSERT INTO marks (owner, key, context, kind, tag, position, owner_group, length, digest, "
+        "latest) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE "
         "SET length = excluded.length, digest = excluded.digest, "
         "latest = latest OR excluded.latest",
         (
-            *(boundary_id.owner, namespace.key, boundary_id.prompt_digest, boundary_id.tag),
-            *(len(tokens), token_digest(tokens), boundary_id.latest),
+            *_primary_key(namespace, boundary_id),
+            *(boundary_id.group, len(tokens), token_digest(tokens), boundary_id.latest),
         ),
     )
 
@@ -58,8 +65,8 @@ class BoundaryIndex:
             put_boundary(db, namespace, boundary_id, tokens)
 
     def get(self, namespace: CacheNamespace, boundary_id: BoundaryId) -> BoundaryRecord | None:
-        values = (boundary_id.owner, namespace.key, boundary_id.prompt_digest, boundary_id.tag)
-        rows = self._index.rows(f"{_MARKS} AND m.tag = ?", *values)
+        query = f"{_MARKS} AND m.tag = ? AND m.position = ?"
+        rows = self._index.rows(query, *_primary_key(namespace, boundary_id))
         return BoundaryRecord(*rows[0][1:]) if rows else None
 
     def checkpoint_at(
@@ -68,16 +75,31 @@ class BoundaryIndex:
         rows = self._index.rows(
             "SELECT c.id, c.length, c.length, c.size "
             "FROM marks JOIN checkpoints c USING (key, digest) "
-            "WHERE owner = ? AND key = ? AND context = ? AND tag = ? AND ready",
-            *(boundary_id.owner, namespace.key, boundary_id.prompt_digest, boundary_id.tag),
+            "WHERE owner = ? AND key = ? AND context = ? AND kind = ? AND tag = ? "
+            "AND position = ? AND ready",
+            *_primary_key(namespace, boundary_id),
         )
         return Checkpoint(*rows[0]) if rows else None
 
     def of_owner(
-        self, namespace: CacheNamespace, owner: str, prompt_digest: str
+        self,
+        namespace: CacheNamespace,
+        owner: str,
+        prompt_digest: str,
+        kind: BoundaryKind = BoundaryKind.MESSAGE,
     ) -> dict[str, BoundaryRecord]:
-        rows = self._index.rows(_MARKS, owner, namespace.key, prompt_digest)
+        """The owner's boundaries of one kind, by their message's tag."""
+        rows = self._index.rows(_MARKS, owner, namespace.key, prompt_digest, kind.name)
         return {tag: BoundaryRecord(*rest) for tag, *rest in rows}
+
+    def count_saved(self, namespace: CacheNamespace, owner: str, prompt_digest: str) -> int:
+        """How many of the owner's boundaries, of any kind, have their checkpoint."""
+        rows = self._index.rows(
+            "SELECT count(*) FROM marks JOIN checkpoints USING (key, digest) "
+            "WHERE owner = ? AND key = ? AND context = ? AND ready",
+            *(owner, namespace.key, prompt_digest),
+        )
+        return int(rows[0][0]) if rows else 0
 
     def explain(self, namespace: CacheNamespace, tokens: Tokens, fate: str) -> None:
         """Note why the boundary at the end of `tokens` has no checkpoint."""
@@ -96,8 +118,8 @@ class BoundaryIndex:
         """Give a second owner the same boundaries."""
         with suppress(CacheError), self._index.transaction() as db:
             db.executemany(
-                "INSERT OR IGNORE INTO marks SELECT ?, key, context, tag, length, digest, 0, fate "
-                "FROM marks WHERE owner = ? AND tag = ?",
+                "INSERT OR IGNORE INTO marks SELECT ?, key, context, tag, kind, position, "
+                "owner_group, length, digest, 0, fate FROM marks WHERE owner = ? AND tag = ?",
                 ((new_owner, owner, tag) for tag in tags),
             )
 
@@ -113,31 +135,38 @@ class BoundaryIndex:
         return None
 
     def tags(self, owner: str) -> set[str]:
+        """The tags of the messages at which the owner has a boundary of any kind."""
         return {row[0] for row in self._index.rows("SELECT tag FROM marks WHERE owner = ?", owner)}
 
-    def owners(self) -> set[str]:
-        return {row[0] for row in self._index.rows("SELECT DISTINCT owner FROM marks")}
+    def owners(self, group: str = "") -> set[str]:
+        query = "SELECT DISTINCT owner FROM marks WHERE owner_group = ?"
+        return {row[0] for row in self._index.rows(query, group)}
 
-    def served_owners(self, tag_starts: Collection[str]) -> dict[str, str]:
-        query = f"""SELECT tag, owner FROM marks WHERE owner GLOB '{SERVED}*'
+    def owners_by_tag(self, group: str, tag_starts: Collection[str]) -> dict[str, str]:
+        """Who in the group keeps each boundary whose tag, up to its dot, is among `tag_starts`."""
+        query = """SELECT tag, owner FROM marks WHERE owner_group = ?
             AND substr(tag, 1, instr(tag, '.') - 1) IN (SELECT value FROM json_each(?))"""
-        return dict(self._index.rows(query, json.dumps(list(tag_starts))))
+        return dict(self._index.rows(query, group, json.dumps(list(tag_starts))))
 
-    def retire_served(self, keep: int) -> None:
-        """Nobody deletes a served conversation, so old ones lose their rank, then their marks."""
-        kept = f"FROM marks JOIN checkpoints c USING (key, digest) WHERE owner GLOB '{SERVED}*'"
+    def retire(self, group: str, keep: int) -> None:
+        """For a group whose owners nobody deletes: let eviction spare only the `keep` latest.
+
+        An owner is forgotten once eviction has taken all its checkpoints.
+        """
+        kept = "FROM marks JOIN checkpoints c USING (key, digest) WHERE owner_group = ?"
         older = f"SELECT owner {kept} AND latest ORDER BY c.used_at DESC LIMIT -1 OFFSET ?"
-        self._index.note(f"UPDATE marks SET latest = 0 WHERE latest AND owner IN ({older})", keep)
-        self._index.note(
-            f"DELETE FROM marks WHERE owner GLOB '{SERVED}*' AND owner NOT IN (SELECT owner {kept})"
-        )
+        demote = f"UPDATE marks SET latest = 0 WHERE latest AND owner IN ({older})"
+        self._index.note(demote, group, keep)
+        forget = f"DELETE FROM marks WHERE owner_group = ? AND owner NOT IN (SELECT owner {kept})"
+        self._index.note(forget, group, group)
 
-    def newest_states(self, namespace: CacheNamespace, owners: str, most: int) -> list[Tokens]:
-        """The tokens of checkpoints, the newest first. `owners` is a name or a glob."""
+    def newest_states(self, namespace: CacheNamespace, keepers: Keepers, most: int) -> list[Tokens]:
+        """The tokens of the checkpoints that these keep, the newest first."""
         rows = self._index.rows(
             "SELECT tokens FROM contents WHERE id IN (SELECT id FROM marks JOIN checkpoints "
-            "USING (key, digest) WHERE owner GLOB ? AND key = ?) ORDER BY id DESC LIMIT ?",
-            *(owners, namespace.key, most),
+            "USING (key, digest) WHERE ? IN ('', owner_group) AND ? IN ('', owner) AND key = ?) "
+            "ORDER BY id DESC LIMIT ?",
+            *(keepers.group, keepers.owner, namespace.key, most),
         )
         return [as_tokens(row[0]) for row in rows]
 

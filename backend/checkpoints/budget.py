@@ -92,7 +92,11 @@ class Budget:
             sizes = dict(db.execute("SELECT id, size FROM packs"))
         sizes = {pack: size for pack, size in sizes.items() if only is None or pack in only}
         dead = {pack: size - live.get(pack, 0) for pack, size in sizes.items()}
-        for pack in sorted(sizes, key=lambda pack: live.get(pack, 0) / max(sizes[pack], 1)):
+        order = sorted(sizes, key=lambda pack: live.get(pack, 0) / max(sizes[pack], 1))
+        if not tolerated and dead.get(newest := max(sizes, default=0)):
+            # Chunks are copied into the newest pack. Emptying that later would copy them again.
+            order.sort(key=lambda pack: pack != newest and pack in live)
+        for pack in order:
             if sum(dead.values()) <= tolerated and sizes[pack]:
                 return
             self._empty(pack)

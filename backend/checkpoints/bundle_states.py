@@ -22,9 +22,11 @@ from kvchat.backend.checkpoints.records import (
     DAMAGED,
     EVICTED,
     BoundaryId,
+    BoundaryKind,
     CacheError,
     CacheNamespace,
 )
+from kvchat.backend.checkpoints.schema import TAG_SUFFIXES, split_suffixed_tag
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.events import Report, Status
 from kvchat.backend.tokens import Tokens, as_tokens
@@ -47,8 +49,10 @@ _LARGEST_CHUNK = 2**24
 _MOST_TOKENS = 2**24
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _STATES = """
-SELECT c.id, m.context, m.tag, m.latest FROM marks m JOIN checkpoints c USING (key, digest)
-WHERE m.owner = ? AND m.key = ? AND c.ready AND NOT c.partial AND c.remote_name IS NULL
+SELECT c.id, m.context, m.tag, m.kind, m.latest
+FROM marks m JOIN checkpoints c USING (key, digest)
+WHERE m.owner = ? AND m.key = ? AND c.ready AND c.remote_name IS NULL
+AND m.kind NOT IN ('PROGRESS', 'DIVERGENCE')
 AND m.context = (SELECT context FROM marks WHERE owner = m.owner AND latest)
 ORDER BY c.length
 """
@@ -65,9 +69,10 @@ def write_states(
     with store.writing():
         with store.index.transaction(write=False) as db:
             places: dict[int, list[list[Any]]] = {}
-            for checkpoint, *boundary_id in db.execute(_STATES, (owner, key)):
-                if boundary_id[1] in tags:
-                    places.setdefault(checkpoint, []).append(boundary_id)
+            for checkpoint, context, tag, kind, is_latest in db.execute(_STATES, (owner, key)):
+                if tag in tags:
+                    suffixed_tag = tag + TAG_SUFFIXES[BoundaryKind[kind]]
+                    places.setdefault(checkpoint, []).append([context, suffixed_tag, is_latest])
             ids = {checkpoint: ledger.chunk_ids(db, checkpoint) for checkpoint in places}
             tokens = {checkpoint: ledger.tokens_of(db, checkpoint) for checkpoint in places}
             chunks = ledger.chunks_by_id(db, (each for own in ids.values() for each in own))
@@ -141,7 +146,8 @@ def _store(
     pieces: list[Piece],
 ) -> None:
     first, *others = (
-        BoundaryId.from_tag(owner, str(c), str(tag), bool(latest)) for c, tag, latest in places
+        BoundaryId(owner, str(context), *split_suffixed_tag(str(tag)), latest=bool(latest))
+        for context, tag, latest in places
     )
     try:
         store.add(namespace, first, tokens, pieces)

@@ -16,10 +16,12 @@ class EvictionCandidate:
     used_at: float
     latest: bool = False
     pinned: bool = False
-    # A longer dense state can be cut back to it, so losing it costs no reading.
+    # Each chat that keeps it has a longer dense state to cut back, so losing it costs no reading.
     covered: bool = False
-    # Kept only for retrying or continuing a reply, or as progress through a long message.
+    # Kept only for retrying or continuing a reply, or as an earlier step of a tool turn.
     extra: bool = False
+    # Kept only as progress through a long text.
+    progress: bool = False
 
 
 def next_victims(
@@ -44,6 +46,9 @@ def next_victims(
 
 def _worth(held: EvictionCandidate) -> tuple[int, float, float]:
     if held.latest:
-        return 4, held.used_at, held.id
-    tier = 3 if held.pinned else 0 if held.extra else 1 if held.covered else 2
+        return 5, held.used_at, held.id
+    if held.pinned:
+        tier = 4
+    else:
+        tier = 0 if held.progress else 1 if held.extra else 2 if held.covered else 3
     return tier, held.gap / max(held.own_bytes, 1), held.used_at

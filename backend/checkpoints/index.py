@@ -8,33 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from kvchat.backend.checkpoints.records import CacheError
+from kvchat.backend.checkpoints.schema import VERSION, bring_up_to_date, version_of
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.home import private_folder
 from kvchat.backend.waiting import Wait
 
-VERSION = 1
-_SCHEMA = f"""
-PRAGMA auto_vacuum = FULL;
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS spaces (key TEXT PRIMARY KEY, fingerprint TEXT, can_cut_back INT);
-CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, value) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS checkpoints (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT, digest TEXT, length INT, size INT,
-    checksum BLOB, parent INT, ready INT, partial INT, remote_name TEXT, used_at REAL,
-    UNIQUE (key, digest));
-CREATE TABLE IF NOT EXISTS contents (id INTEGER PRIMARY KEY, tokens BLOB, runs BLOB);
--- `holders` sums the ids of the checkpoints that use a chunk: with one use, it names the user.
-CREATE TABLE IF NOT EXISTS chunks (
-    id INTEGER PRIMARY KEY, digest BLOB, length INT, pack INT, start INT, uses INT, holders INT);
-CREATE TABLE IF NOT EXISTS packs (id INTEGER PRIMARY KEY AUTOINCREMENT, size INT);
-CREATE TABLE IF NOT EXISTS marks (
-    owner TEXT, key TEXT, context TEXT, tag TEXT, length INT, digest TEXT,
-    latest INT DEFAULT 0, fate TEXT, PRIMARY KEY (owner, key, context, tag)) WITHOUT ROWID;
-CREATE INDEX IF NOT EXISTS marks_by_state ON marks (key, digest);
-CREATE TABLE IF NOT EXISTS pins (owner TEXT, tag TEXT, PRIMARY KEY (owner, tag)) WITHOUT ROWID;
-PRAGMA user_version = {VERSION};
-COMMIT;
-"""
 _UNWRITABLE = ("SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN", "SQLITE_READONLY", "SQLITE_PERM")
 _BUSY = ("SQLITE_BUSY", "SQLITE_LOCKED")
 _BUSY_SECONDS = 0.2
@@ -42,7 +20,8 @@ _BUSY_SECONDS = 0.2
 _SYMPTOMS = (sqlite3.DatabaseError, ValueError, TypeError, OverflowError, LookupError)
 _STORED_AS = {"INT": "integer", "INTEGER": "integer", "TEXT": "text", "BLOB": "blob"}
 _NULLABLE = ("checksum", "parent", "remote_name", "pack", "start", "fate")
-_CUT_ARRAYS = "SELECT 1 FROM contents WHERE length(tokens) % 4 OR length(runs) % 16"
+_CUT_ARRAYS = """SELECT 1 FROM checkpoints c LEFT JOIN contents USING (id)
+    WHERE length(tokens) IS NOT 4 * c.length OR length(runs) % 16"""
 
 
 class Index:
@@ -88,6 +67,11 @@ class Index:
         with suppress(CacheError), self.transaction() as db:
             db.execute(sql, values)
 
+    def verify_table(self, db: sqlite3.Connection, table: str) -> None:
+        """Inside a transaction: treat the index as damaged unless this table is sound."""
+        if db.execute(f"PRAGMA integrity_check({table})").fetchone()[0] != "ok":
+            raise sqlite3.DatabaseError(f"the table {table} is damaged")
+
     def remove(self) -> None:
         for path in (self.path, self.path.with_name("index.db-journal")):
             with suppress(OSError):
@@ -107,11 +91,10 @@ def _begin(db: sqlite3.Connection, write: bool) -> None:
     db.rollback()
     # Every state is checked before use, so nothing here is worth waiting for the disk.
     db.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = ON")
-    if db.execute("PRAGMA user_version").fetchone()[0] == 0:
-        db.executescript(_SCHEMA)
+    bring_up_to_date(db)
     db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
     # Reading takes the lock now, so that the caller's own statements never wait.
-    if db.execute("PRAGMA user_version").fetchone()[0] != VERSION:
+    if version_of(db) != VERSION:
         raise CacheError("the cache is another kvchat version's; `kvchat cache clear` starts anew")
 
 
@@ -132,8 +115,9 @@ def _is_damaged(path: Path) -> bool:
     """Whether the file's pages, tables or values are not as kvchat writes them."""
     schema = "SELECT name, sql FROM sqlite_master ORDER BY name"
     try:
-        with closing(sqlite3.connect(":memory:")) as fresh:
-            expected = fresh.executescript(_SCHEMA).execute(schema).fetchall()
+        with closing(sqlite3.connect(":memory:", isolation_level=None)) as fresh:
+            bring_up_to_date(fresh)
+            expected = fresh.execute(schema).fetchall()
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", uri=True)) as db:
             return (
                 db.execute("PRAGMA integrity_check(1)").fetchone()[0] != "ok"

@@ -16,16 +16,20 @@ from kvchat.backend.tokens import Tokens, as_tokens, prefix_digests, starts_with
 MOST_CHUNKS = 2**22
 # Tokens between the states that are kept of a turn's earlier steps.
 STEP_SPACING = 4096
-_IS_EXTRA = " OR ".join(f"m.tag LIKE '%{kind.value}'" for kind in BoundaryKind if kind.value)
-# Other chats start from the state after attachments, and cannot cut this chat's later ones back.
-_PINNED = f"""(m.tag LIKE '%{BoundaryKind.ATTACHMENTS.value}'
-    OR EXISTS (SELECT 1 FROM pins p WHERE p.owner = m.owner AND p.tag = m.tag))"""
+# How many tokens `agrees_at` compares.
+_PEEK_TOKENS = 16
+# Later chats start from the states after attachments and at divergences, as do this chat's forks.
+_PINNED = """(m.kind IN ('ATTACHMENTS', 'DIVERGENCE') OR m.kind = 'MESSAGE'
+    AND EXISTS (SELECT 1 FROM pins p WHERE p.owner = m.owner AND p.tag = m.tag))"""
+# Another chat's longer state does not count, since that chat may be deleted.
+_OWNER_KEEPS_A_CHILD = """EXISTS (
+    SELECT 1 FROM checkpoints child CROSS JOIN marks theirs USING (key, digest)
+    WHERE child.parent = c.id AND theirs.owner = m.owner)"""
 _HELD = f"""
 SELECT c.id, c.parent, c.length - coalesce(before.length, 0), c.used_at,
        coalesce(max(m.latest), 0), coalesce(max({_PINNED}), 0),
-       s.can_cut_back AND c.parent IS NOT NULL
-           AND c.id IN (SELECT parent FROM checkpoints WHERE parent IS NOT NULL),
-       coalesce(min({_IS_EXTRA}), 0)
+       min(s.can_cut_back AND c.parent IS NOT NULL AND {_OWNER_KEEPS_A_CHILD}),
+       coalesce(min(m.kind != 'MESSAGE'), 0), coalesce(min(m.kind = 'PROGRESS'), 0)
 FROM checkpoints c
 LEFT JOIN checkpoints before ON before.id = c.parent
 LEFT JOIN spaces s ON s.key = c.key
@@ -57,6 +61,18 @@ def longest_prefix(
 def tokens_of(db: sqlite3.Connection, checkpoint: int) -> Tokens:
     row = db.execute("SELECT tokens FROM contents WHERE id = ?", (checkpoint,)).fetchone()
     return as_tokens(row[0] if row else b"")
+
+
+def agrees_at(db: sqlite3.Connection, checkpoint: int, tokens: Tokens, position: int) -> bool:
+    """Whether a state has the same token at `position`, and the same few before it.
+
+    Both must be longer than `position`. This reads a page or two, however long the state is.
+    """
+    start = max(position + 1 - _PEEK_TOKENS, 0)
+    with db.blobopen("contents", "tokens", checkpoint, readonly=True) as theirs:
+        theirs.seek(start * tokens.itemsize)
+        wanted = tokens[start : position + 1].tobytes()
+        return theirs.read(len(wanted)) == wanted
 
 
 def chunk_ids(db: sqlite3.Connection, checkpoint: int) -> list[int]:
@@ -95,7 +111,8 @@ def insert(
     _count_uses(db, added, ids, +1)
     later = "SELECT id FROM checkpoints WHERE key = ? AND parent IS ? AND length > ?"
     for (child,) in db.execute(later, (key, parent, len(tokens))).fetchall():
-        if starts_with(tokens_of(db, child), tokens):
+        may_extend = agrees_at(db, child, tokens, len(tokens) - 1)
+        if may_extend and starts_with(tokens_of(db, child), tokens):
             db.execute("UPDATE checkpoints SET parent = ? WHERE id = ?", (added, child))
     return added
 
@@ -108,6 +125,9 @@ def drop(db: sqlite3.Connection, checkpoint: int, fate: str | None) -> None:
     runs = _count_uses(db, checkpoint, chunk_ids(db, checkpoint), -1)
     db.executemany("DELETE FROM chunks WHERE id BETWEEN ? AND ? AND uses <= 0", runs)
     db.execute("UPDATE checkpoints SET parent = ? WHERE parent = ?", (parent, checkpoint))
+    # Nobody asks why such a state is missing, and a long text would pile up their marks.
+    unnamed = "DELETE FROM marks WHERE key = ? AND digest = ? AND position > 0"
+    db.execute(unnamed, (key, digest))
     db.execute("UPDATE marks SET fate = ? WHERE key = ? AND digest = ?", (fate, key, digest))
     db.execute("DELETE FROM checkpoints WHERE id = ?", (checkpoint,))
     db.execute("DELETE FROM contents WHERE id = ?", (checkpoint,))
@@ -122,26 +142,38 @@ def drop_users_of(db: sqlite3.Connection, lost: set[int]) -> None:
 def thin_before(
     db: sqlite3.Connection, checkpoint: int, boundary_id: BoundaryId, min_step: int
 ) -> None:
-    """Drop the checkpoint before a new one, if it was kept only for being the furthest."""
-    is_step = boundary_id.kind is BoundaryKind.STEP
-    row = db.execute(
-        f"""SELECT c.id, c.partial, c.parent IS NOT NULL AND c.length - before.length <
-                   CASE WHEN min(m.tag LIKE '%{BoundaryKind.STEP.value}')
-                   THEN :spacing ELSE :step END,
-                   max(m.latest OR m.owner != :owner OR {_PINNED})
-            FROM checkpoints c LEFT JOIN checkpoints before ON before.id = c.parent
-            LEFT JOIN marks m ON m.key = c.key AND m.digest = c.digest
-            WHERE c.id = (SELECT parent FROM checkpoints WHERE id = :id) GROUP BY c.id""",
-        {
-            # A step takes the place of an earlier step, but never of a message's state.
-            "step": 0 if is_step else min_step,
-            "spacing": max(STEP_SPACING, min_step) if is_step else min_step,
-            "owner": boundary_id.owner,
-            "id": checkpoint,
-        },
+    """Drop the checkpoint before a new one, if it was kept only for being the furthest.
+
+    Progress states are left to eviction, so they neither go here nor make another state go.
+    """
+    if boundary_id.kind is BoundaryKind.PROGRESS:
+        return
+    previous = _ancestor_beyond_progress(db, checkpoint)
+    if previous is None or (before := _ancestor_beyond_progress(db, previous)) is None:
+        return
+    gap, was_step, is_wanted = db.execute(
+        f"""SELECT c.length - (SELECT length FROM checkpoints WHERE id = ?), min(m.kind = 'STEP'),
+                   max(m.latest OR m.owner != ? OR {_PINNED})
+            FROM checkpoints c LEFT JOIN marks m USING (key, digest) WHERE c.id = ?""",
+        (before, boundary_id.owner, previous),
     ).fetchone()
-    if row and (row[1] or row[2]) and not row[3]:
-        drop(db, row[0], THINNED)
+    least_gap = min_step
+    if boundary_id.kind is BoundaryKind.STEP:
+        # A step takes the place of an earlier step, but never of a message's state.
+        least_gap = max(STEP_SPACING, min_step) if was_step else 0
+    if gap < least_gap and not is_wanted:
+        drop(db, previous, THINNED)
+
+
+def _ancestor_beyond_progress(db: sqlite3.Connection, checkpoint: int) -> int | None:
+    """The nearest prefix of a checkpoint that is more than a progress state."""
+    query = """SELECT c.id, min(m.kind = 'PROGRESS') FROM checkpoints child
+        JOIN checkpoints c ON c.id = child.parent AND c.length < child.length
+        LEFT JOIN marks m ON m.key = c.key AND m.digest = c.digest WHERE child.id = ?"""
+    while True:
+        checkpoint, is_progress = db.execute(query, (checkpoint,)).fetchone()
+        if not is_progress:
+            return checkpoint
 
 
 def held(db: sqlite3.Connection, remote_prefix: str | None = None) -> list[EvictionCandidate]:

@@ -1,71 +1,74 @@
-"""Finding checkpoints by their tokens."""
+"""Finding checkpoints by their tokens, whichever chat made them."""
 
 import sqlite3
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.packs import Stored
-from kvchat.backend.checkpoints.records import CacheNamespace, Checkpoint
+from kvchat.backend.checkpoints.records import CacheNamespace, Checkpoint, Match
 from kvchat.backend.images import encoded_by, has_images
-from kvchat.backend.tokens import Tokens, as_tokens, common_length
-
-_OWNED = """
-SELECT DISTINCT c.id, c.length FROM marks m JOIN checkpoints c USING (key, digest)
-WHERE m.owner = ? AND m.key = ? AND c.ready AND c.length > ?
-"""
+from kvchat.backend.tokens import Tokens, common_length
 
 
-def best_for(
+class Keepers(NamedTuple):
+    """Whose states may be cut back, or compared with a prompt. An empty field means anyone's.
+
+    A state that is, whole, a prefix of the prompt is always usable, whoever keeps it.
+    """
+
+    group: str = ""
+    owner: str = ""
+
+    def include(self, group: str, owner: str) -> bool:
+        return self.group in ("", group) and self.owner in ("", owner)
+
+
+ANYONE = Keepers()
+
+
+class _State(NamedTuple):
+    id: int
+    parent: int | None
+    length: int
+
+
+class _Found(NamedTuple):
+    id: int | None
+    # How many leading tokens the state shares with the prompt.
+    shared: int
+
+
+def find(
     db: sqlite3.Connection,
     namespace: CacheNamespace,
-    owner: str,
     tokens: Tokens,
+    keepers: Keepers,
     longest: int | None = None,
     avoid: Collection[int] = (),
-) -> Checkpoint | None:
-    best, shared = ledger.longest_prefix(db, namespace.key, tokens, avoid), 0
-    describe = "SELECT length, size, remote_name FROM checkpoints WHERE id = ?"
-    if best is not None:
-        shared = db.execute(describe, (best,)).fetchone()[0]
-    if namespace.can_cut_back:
-        best, shared = _closest(db, namespace, owner, tokens, shared, longest, avoid) or (
-            best,
-            shared,
-        )
-    if best is None:
-        return None
-    length, size, remote_name = db.execute(describe, (best,)).fetchone()
-    return Checkpoint(best, length, shared, size, remote_name)
+) -> Match:
+    """The checkpoint that gives most of `tokens`, and how far any state agrees with them.
 
+    The checkpoint is none of `avoid`, and is not cut back from more than `longest` tokens.
+    """
 
-def _closest(
-    db: sqlite3.Connection,
-    namespace: CacheNamespace,
-    owner: str,
-    tokens: Tokens,
-    beat: int,
-    longest: int | None = None,
-    avoid: Collection[int] = (),
-) -> tuple[int, int] | None:
-    """Of the owner's states, the shortest with the most tokens in common, if more than `beat`."""
-    closest = None
-    rows = db.execute(f"{_OWNED} ORDER BY c.length", (owner, namespace.key, beat)).fetchall()
-    for checkpoint, length in rows:
-        if beat == len(tokens) or (longest is not None and length > longest):
-            break
-        if checkpoint in avoid:
-            continue
-        # Most of a long chat's states part from the prompt at one point, so look there first.
-        peek = "SELECT substr(tokens, ?, 4) FROM contents WHERE id = ?"
-        if as_tokens(db.execute(peek, (4 * beat + 1, checkpoint)).fetchone()[0])[0] != tokens[beat]:
-            continue
-        theirs = ledger.tokens_of(db, checkpoint)
+    def is_usable(state: int, theirs: Tokens) -> bool:
         # The engine would reuse another projector's images unasked, or refuse them if it has none.
-        if has_images(theirs) and not encoded_by(namespace.projector_token, theirs):
-            continue
-        if (shared := common_length(theirs, tokens)) > beat:
-            closest, beat = (checkpoint, shared), shared
-    return closest
+        return state not in avoid and (
+            not has_images(theirs) or encoded_by(namespace.projector_token, theirs)
+        )
+
+    best = _whole_prefix(db, namespace.key, tokens, avoid)
+    states = _states_longer_than(db, namespace.key, best.shared, keepers)
+    closest = _closest(db, states, tokens, best)
+    if closest != best and namespace.can_cut_back and not namespace.is_exact:
+        fitting = [state for state in states if longest is None or state.length <= longest]
+        best = _closest(db, fitting, tokens, best, is_usable, most=closest.shared)
+    if best.id is None:
+        return Match(None, closest.shared)
+    describe = "SELECT length, size, remote_name FROM checkpoints WHERE id = ?"
+    length, size, remote_name = db.execute(describe, (best.id,)).fetchone()
+    return Match(Checkpoint(best.id, length, best.shared, size, remote_name), closest.shared)
 
 
 def related_states(
@@ -73,10 +76,67 @@ def related_states(
 ) -> list[tuple[list[Stored], int]]:
     """The chunks of a state's nearest relatives, and how many tokens each shares with it.
 
-    States share bytes only where they share tokens, so no others need be looked at.
+    States share bytes only where they share tokens, so no others need be looked at. The owner's
+    closest state counts even if another chat's is closer, whose rows may differ in their last bits.
     """
-    before = best_for(db, CacheNamespace(namespace.fingerprint, namespace.scope), owner, tokens)
-    relatives = [(before.id, before.shared)] if before else []
-    if closest := _closest(db, namespace, owner, tokens, before.shared if before else 0):
-        relatives.append(closest)
-    return [(ledger.chunks_of(db, checkpoint), shared) for checkpoint, shared in relatives]
+    relatives = [_whole_prefix(db, namespace.key, tokens)]
+    for keepers in (Keepers(owner=owner), ANYONE):
+        states = _states_longer_than(db, namespace.key, relatives[-1].shared, keepers)
+        relatives.append(_closest(db, states, tokens, relatives[-1]))
+    distinct = dict(relatives).items()
+    return [(ledger.chunks_of(db, state), shared) for state, shared in distinct if state]
+
+
+def _whole_prefix(
+    db: sqlite3.Connection, key: str, tokens: Tokens, avoid: Collection[int] = ()
+) -> _Found:
+    if (state := ledger.longest_prefix(db, key, tokens, avoid)) is None:
+        return _Found(None, 0)
+    (length,) = db.execute("SELECT length FROM checkpoints WHERE id = ?", (state,)).fetchone()
+    return _Found(state, length)
+
+
+def _states_longer_than(
+    db: sqlite3.Connection, key: str, length: int, keepers: Keepers
+) -> list[_State]:
+    """The shortest first."""
+    rows = db.execute(
+        """SELECT id, parent, length FROM checkpoints c
+        WHERE key = :key AND ready AND length > :length AND (:group || :owner = '' OR EXISTS (
+            SELECT 1 FROM marks m WHERE m.key = c.key AND m.digest = c.digest
+            AND :group IN ('', m.owner_group) AND :owner IN ('', m.owner)))
+        ORDER BY length""",
+        {"key": key, "length": length, **keepers._asdict()},
+    )
+    return [_State(*row) for row in rows]
+
+
+def _closest(
+    db: sqlite3.Connection,
+    states: Sequence[_State],
+    tokens: Tokens,
+    best: _Found,
+    is_usable: Callable[[int, Tokens], bool] = lambda state, theirs: True,
+    most: int | None = None,
+) -> _Found:
+    """The first of `states` that shares the most tokens, or `best` if none shares more than it.
+
+    Few states are read whole. A state begins with all of its parent's tokens, so once one has left
+    the prompt, its descendants are skipped. Most others fail a look at the one deciding position.
+    """
+    diverged: set[int] = set()
+    for state in states:
+        if best.shared == (most or len(tokens)):
+            break
+        if state.length <= best.shared:
+            continue
+        if state.parent in diverged or not ledger.agrees_at(db, state.id, tokens, best.shared):
+            diverged.add(state.id)
+            continue
+        theirs = ledger.tokens_of(db, state.id)
+        shared = common_length(theirs, tokens)
+        if shared > best.shared and is_usable(state.id, theirs):
+            best = _Found(state.id, shared)
+        if shared < state.length and shared <= best.shared:
+            diverged.add(state.id)
+    return best

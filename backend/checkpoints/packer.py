@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from kvchat.backend.cancel import Cancel
+from kvchat.backend.checkpoints.lookup import Keepers
 from kvchat.backend.checkpoints.records import BoundaryId, CacheError, CacheNamespace
 from kvchat.backend.checkpoints.staging import discard, is_in_ram
 from kvchat.backend.checkpoints.store import CheckpointStore
@@ -28,7 +29,7 @@ _USUAL_WAIT = "a checkpoint to be written"
 
 class _Job(NamedTuple):
     key: str
-    owner: str
+    boundary_id: BoundaryId
     tokens: Tokens
     done: PendingSave
 
@@ -59,7 +60,7 @@ class Packer:
         with self._guard:
             done = self._thread.submit(self._pack, namespace, boundary_id, tokens, file, chunk_size)
             waiting = (job for job in self._jobs if not job.done.done())
-            self._jobs = [*waiting, _Job(namespace.key, boundary_id.owner, tokens, done)]
+            self._jobs = [*waiting, _Job(namespace.key, boundary_id, tokens, done)]
         self._wait(self._jobs[:-_MOST_WAITING])
         return done
 
@@ -71,13 +72,18 @@ class Packer:
         """Give up what is not yet stored, for good."""
         self._cancel.stop()
 
-    def covered(self, namespace: CacheNamespace, owner: str, target: Tokens) -> int:
+    def covered(self, namespace: CacheNamespace, keepers: Keepers, target: Tokens) -> int:
         """How many tokens of `target` the states that are still being packed will give."""
-        return max((_usable(job, namespace, owner, target) for job in self._jobs), default=0)
+        return max((_usable(job, namespace, keepers, target) for job in self._jobs), default=0)
 
     def wait_for(self, namespace: CacheNamespace, owner: str, target: Tokens, held: int) -> None:
+        self.wait_for_usable(namespace, Keepers(owner=owner), target, held)
+
+    def wait_for_usable(
+        self, namespace: CacheNamespace, keepers: Keepers, target: Tokens, held: int
+    ) -> None:
         """Wait only for the states that would give more of `target` than the `held` tokens."""
-        self._wait([job for job in self._jobs if _usable(job, namespace, owner, target) > held])
+        self._wait([job for job in self._jobs if _usable(job, namespace, keepers, target) > held])
 
     def describe_wait(self) -> str:
         return self._waiting_for
@@ -138,9 +144,10 @@ class Packer:
             return reason
 
 
-def _usable(job: _Job, namespace: CacheNamespace, owner: str, target: Tokens) -> int:
+def _usable(job: _Job, namespace: CacheNamespace, keepers: Keepers, target: Tokens) -> int:
     if job.done.done() or job.key != namespace.key:
         return 0
     shared = common_length(job.tokens, target)
-    can_cut_back = namespace.can_cut_back and job.owner == owner
+    is_kept = keepers.include(job.boundary_id.group, job.boundary_id.owner)
+    can_cut_back = is_kept and namespace.can_cut_back and not namespace.is_exact
     return shared if shared == len(job.tokens) or can_cut_back else 0

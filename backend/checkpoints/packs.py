@@ -99,6 +99,18 @@ class Packs:
             size = self.path(pack).stat().st_size
             db.execute("INSERT OR REPLACE INTO packs VALUES (?, ?)", (pack, size))
 
+    def zero_unused(self, db: sqlite3.Connection) -> None:
+        """Overwrite every byte that belongs to no chunk."""
+        used = "SELECT start, length FROM chunks WHERE pack = ? ORDER BY start"
+        for pack, size in db.execute("SELECT id, size FROM packs WHERE size > 0").fetchall():
+            with self.path(pack).open("r+b") as file:
+                done = 0
+                for start, length in [*db.execute(used, (pack,)), (size, 0)]:
+                    for offset in range(done, min(start, size), _READ_BYTES):
+                        file.seek(offset)
+                        file.write(bytes(min(_READ_BYTES, start - offset)))
+                    done = start + length
+
     def mend(self, db: sqlite3.Connection) -> set[int]:
         """Undo a write that was cut off. Returns the chunks that missing bytes have lost."""
         sizes = dict(db.execute("SELECT id, size FROM packs"))

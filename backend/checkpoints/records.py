@@ -1,7 +1,7 @@
 """The things that the checkpoint index knows."""
 
 from dataclasses import dataclass, replace
-from enum import Enum
+from enum import Enum, auto
 from functools import cached_property
 
 from kvchat.backend.errors import KvchatError
@@ -13,12 +13,10 @@ EVICTED = "the checkpoint was evicted to stay within the cache budget"
 THINNED = "the checkpoint was thinned out"
 DAMAGED = "the checkpoint was damaged"
 TOO_LARGE = "the state is larger than the cache budget"
-# Begins the owner's name of a conversation that another program holds, through `kvchat serve`.
-SERVED = "serve:"
 
 
 def is_served(owner: str) -> bool:
-    return owner.startswith(SERVED)
+    return owner.startswith("serve:")
 
 
 class CacheError(KvchatError):
@@ -54,25 +52,35 @@ class Checkpoint:
     remote_name: str | None = None
 
 
+@dataclass(frozen=True)
+class Match:
+    """What the stored states offer for a prompt."""
+
+    # The one that gives the longest usable prefix. Of equally good ones, the smallest.
+    checkpoint: Checkpoint | None
+    # The most leading tokens that the prompt shares with any state, usable or not.
+    agreed: int
+
+
 class BoundaryKind(Enum):
-    """What a state is kept for. The value ends its tag, in the index and in bundles."""
+    """What a state is kept for. The index stores its name."""
 
     # Where the next user message begins.
-    MESSAGE = ""
+    MESSAGE = auto()
     # Where a message's attachments end, so that any question about them starts there.
-    ATTACHMENTS = "/material"
+    ATTACHMENTS = auto()
     # All but the last token of a prompt, so that another reply reads one token.
-    RETRY = "/retry"
+    RETRY = auto()
     # As much of that prompt as later prompts keep, for templates that rewrite its end.
-    RETRY_BASE = "/read"
+    RETRY_BASE = auto()
     # All but the last token of a reply that was stopped.
-    CONTINUE = "/continue"
+    CONTINUE = auto()
     # Where the results of a reply's tool calls begin. It serves that turn alone.
-    STEP = "/step"
+    STEP = auto()
     # Progress through a long text, so that a change near its end does not cost all of it.
-    PROGRESS = "/partial"
+    PROGRESS = auto()
     # The start of the file, piped input or line in which two prompts were seen to differ.
-    DIVERGENCE = "/divergence"
+    DIVERGENCE = auto()
 
 
 @dataclass(frozen=True)
@@ -90,16 +98,6 @@ class BoundaryId:
     group: str = ""
     # Tells apart the many PROGRESS or DIVERGENCE states of one message. 0 for the other kinds.
     position: int = 0
-
-    @property
-    def tag(self) -> str:
-        return self.message_tag + self.kind.value
-
-    @classmethod
-    def from_tag(cls, owner: str, prompt_digest: str, tag: str, latest: bool) -> "BoundaryId":
-        suffixed = (kind for kind in BoundaryKind if kind.value and tag.endswith(kind.value))
-        kind = next(suffixed, BoundaryKind.MESSAGE)
-        return cls(owner, prompt_digest, tag.removesuffix(kind.value), kind, latest)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.boundary_index import put_boundary
 from kvchat.backend.checkpoints.eviction import next_victims
-from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind, CacheNamespace
+from kvchat.backend.checkpoints.records import BoundaryId, CacheNamespace
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.tokens import Tokens, token_digest
 
@@ -36,8 +36,7 @@ def add_remote(
     with store.writing(), store.index.transaction() as db:
         _drop_same(db, namespace, tokens)
         columns = {"size": size, "remote_name": name, "ready": True}
-        partial = boundary_id.kind is BoundaryKind.PROGRESS
-        added = ledger.insert(db, namespace.key, tokens, [], partial=partial, **columns)
+        added = ledger.insert(db, namespace.key, tokens, [], **columns)
         ledger.thin_before(db, added, boundary_id, store.settings.min_step)
 
 

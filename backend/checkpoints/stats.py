@@ -14,5 +14,5 @@ class CacheStats:
     state_bytes: int
     tokens_saved: int
     seconds_saved: float
-    # Those among `checkpoints` that `kvchat serve` keeps for other programs.
-    served_checkpoints: int = 0
+    # How many of `checkpoints` each group of owners keeps. The user's own chats are the group "".
+    checkpoints_by_group: dict[str, int]

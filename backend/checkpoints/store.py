@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import count
@@ -16,22 +16,22 @@ from kvchat.backend.checkpoints.budget import (
     bytes_in,
     default_budget,
     largest_chunk,
-    live_bytes,
 )
 from kvchat.backend.checkpoints.chunks import Piece, checksum, cut, digest, pieces_at
+from kvchat.backend.checkpoints.erasure import Deletions, erase, note_pending
 from kvchat.backend.checkpoints.index import Index
-from kvchat.backend.checkpoints.lookup import best_for, related_states
+from kvchat.backend.checkpoints.lookup import ANYONE, Keepers, find, related_states
 from kvchat.backend.checkpoints.packs import Packs
 from kvchat.backend.checkpoints.records import (
     DAMAGED,
     EVICTED,
-    SERVED,
     TOO_LARGE,
     BoundaryId,
     BoundaryKind,
     CacheError,
     CacheNamespace,
     Checkpoint,
+    Match,
 )
 from kvchat.backend.checkpoints.slotfile import UnknownLayout, holds
 from kvchat.backend.checkpoints.stats import CacheStats
@@ -53,21 +53,26 @@ class CheckpointStore:
         self.refused: set[int] = set()
         # Outside the cache folder, so that deleting the folder cannot let two writers in.
         self._lock = home.run / "checkpoints.lock"
+        self._pending_erasure = home.pending_erasure
 
     @property
     def limit(self) -> int:
         chosen = self.settings.budget
         return default_budget(self.index.folder) if chosen is None else chosen
 
-    def best(
-        self, namespace: CacheNamespace, owner: str, tokens: Tokens, longest: int | None = None
-    ) -> Checkpoint | None:
-        """The checkpoint that covers most of `tokens`, among those no longer than `longest`."""
+    def lookup(
+        self,
+        namespace: CacheNamespace,
+        tokens: Tokens,
+        keepers: Keepers = ANYONE,
+        longest: int | None = None,
+    ) -> Match:
+        """The checkpoint that gives most of `tokens`, and how far any state agrees with them."""
         with suppress(CacheError):
             if self.index.path.exists():
                 with self.index.transaction(write=False) as db:
-                    return best_for(db, namespace, owner, tokens, longest, self.refused)
-        return None
+                    return find(db, namespace, tokens, keepers, longest, self.refused)
+        return Match(None, 0)
 
     def add_file(
         self,
@@ -152,38 +157,43 @@ class CheckpointStore:
         )
         return tokens
 
-    def release(
-        self, owner: str, tags: Collection[str] | None = None, thorough: bool = True
-    ) -> None:
-        """Forget an owner's boundaries, and erase every state that nobody else keeps.
+    def release(self, deletions: Deletions, thorough: bool = True) -> None:
+        """Forget boundaries, and erase every state that nobody else keeps. Raises CacheError.
 
-        `thorough` also erases what eviction has dropped but left in the packs.
+        This also finishes any earlier erasure that failed. `thorough` also erases what eviction
+        has dropped but left in the packs.
         """
-        if not self.index.path.exists():
+        was_pending = self._pending_erasure.exists()
+        if not (was_pending or (deletions and any(self.index.folder.glob("*")))):
             return
-        with self.writing() as budget:
-            with self.index.transaction() as db:
-                before = live_bytes(db)
-                for table in ("marks", "pins"):
-                    db.executemany(
-                        f"DELETE FROM {table} WHERE owner = ? AND tag = coalesce(?, tag)",
-                        ((owner, tag) for tag in ([None] if tags is None else tags)),
+        with locked(self._lock, "the cache"):
+            if deletions:
+                note_pending(self._pending_erasure, deletions)
+            try:
+                with self._mended() as budget:
+                    is_thorough = thorough or was_pending
+                    erase(
+                        self.index,
+                        self.packs,
+                        budget,
+                        self._pending_erasure,
+                        deletions,
+                        is_thorough,
                     )
-                unused = "SELECT id FROM checkpoints c WHERE NOT EXISTS (SELECT 1 FROM marks m "
-                unused += "WHERE m.key = c.key AND m.digest = c.digest)"
-                for (checkpoint,) in db.execute(unused).fetchall():
-                    ledger.drop(db, checkpoint, None)
-                shrunk = {pack for pack, _ in before.items() - live_bytes(db).items()}
-            budget.rewrite(only=None if thorough else shrunk)
+            except CacheError:
+                if self.index.path.exists():
+                    raise
+                # The index was damaged. Without it no byte of the packs can be used again.
+                with _as_cache_error():
+                    self._remove_files()
 
     def clear(self) -> None:
         with locked(self._lock, "the cache"):
-            self.index.remove()
-            self.refused.clear()
-            for path in self.index.folder.glob("*.pack"):
-                path.unlink(missing_ok=True)
+            self._remove_files()
 
     def stats(self) -> CacheStats:
+        with suppress(CacheError):
+            self.release({})
         if bytes_in(self.index.folder) > self.limit:
             with suppress(CacheError), self.writing() as budget:
                 budget.enforce()
@@ -192,9 +202,9 @@ class CheckpointStore:
             "FROM checkpoints WHERE ready"
         )
         stored, whole = rows[0] if rows else (0, 0)
-        served = self.index.rows(
-            "SELECT count(DISTINCT id) FROM marks JOIN checkpoints USING (key, digest) "
-            f"WHERE owner GLOB '{SERVED}*' AND ready"
+        by_group = self.index.rows(
+            "SELECT owner_group, count(DISTINCT id) FROM marks JOIN checkpoints "
+            "USING (key, digest) WHERE ready GROUP BY owner_group"
         )
         return CacheStats(
             path=self.index.folder,
@@ -204,21 +214,32 @@ class CheckpointStore:
             state_bytes=whole or 0,
             tokens_saved=int(self.boundary_index.recall("tokens saved") or 0),
             seconds_saved=float(self.boundary_index.recall("seconds saved") or 0),
-            served_checkpoints=served[0][0] if served else 0,
+            checkpoints_by_group=dict(by_group),
         )
 
     @contextmanager
     def writing(self) -> Iterator[Budget]:
         """Be the only writer, after clearing away what a killed one left."""
-        with locked(self._lock, "the cache"):
+        with locked(self._lock, "the cache"), self._mended() as budget:
+            yield budget
+
+    @contextmanager
+    def _mended(self) -> Iterator[Budget]:
+        with _as_cache_error():
             try:
                 with self.index.diagnosing():
                     self._mend()
                     yield Budget(self.index, self.packs, self.limit)
-            except OSError as error:
+            except OSError:
                 with suppress(OSError, CacheError):
                     self._mend()
-                raise CacheError(f"the cache could not be written ({error.strerror})") from error
+                raise
+
+    def _remove_files(self) -> None:
+        self.index.remove()
+        self.refused.clear()
+        for path in (*self.index.folder.glob("*.pack"), self._pending_erasure):
+            path.unlink(missing_ok=True)
 
     def _mend(self) -> None:
         with self.index.transaction() as db:
@@ -242,6 +263,14 @@ class CheckpointStore:
             except UnknownLayout:
                 return None, set()
         return (tokens if not lost and holds(destination, tokens) else None), lost
+
+
+@contextmanager
+def _as_cache_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CacheError(f"the cache could not be written ({error.strerror})") from error
 
 
 def _read_and_hash(
@@ -280,6 +309,5 @@ def _enter(
         ids.append(chunk)
     rows = ((chunk, piece.length) for chunk, piece in novel.items())
     db.executemany("INSERT INTO chunks VALUES (?, x'', ?, NULL, NULL, 0, 0)", rows)
-    size, partial = sum(piece.length for piece in pieces), boundary_id.kind is BoundaryKind.PROGRESS
-    added = ledger.insert(db, namespace.key, tokens, ids, size=size, ready=False, partial=partial)
-    return added, novel
+    size = sum(piece.length for piece in pieces)
+    return ledger.insert(db, namespace.key, tokens, ids, size=size, ready=False), novel

@@ -1,15 +1,27 @@
 """Unpacking checkpoints for the engine, if possible before a turn asks for them."""
 
+import threading
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from contextvars import copy_context
 from pathlib import Path
+from typing import Any, NamedTuple
 
+from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.records import Checkpoint
 from kvchat.backend.checkpoints.staging import Staging, discard
 from kvchat.backend.checkpoints.store import CheckpointStore
+from kvchat.backend.events import ignore
 from kvchat.backend.tokens import Tokens
+from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
+
+
+class _Early(NamedTuple):
+    """A state that is being unpacked before anyone has asked for it."""
+
+    file: Path
+    tokens: Future[Tokens]
+    cancel: Cancel
 
 
 class Unpacker:
@@ -18,37 +30,77 @@ class Unpacker:
     def __init__(self, store: CheckpointStore) -> None:
         self._store = store
         self._thread = ThreadPoolExecutor(1, "kvchat-unpacker")
-        self._ahead: dict[int, tuple[Path, Future[Tokens]]] = {}
-        self._freeing: Future[None] | None = None
+        self._ahead: dict[int, _Early] = {}
+        self._guard = threading.Lock()
+        self._last_discard: Future[None] | None = None
 
     @contextmanager
     def ahead(self, checkpoint: Checkpoint | None, staging: Staging) -> Iterator[None]:
         """Unpack a likely checkpoint during the block. A wrong guess is thrown away."""
-        if checkpoint is None or checkpoint.id in self._ahead:
-            yield
-            return
-        file = staging.create(checkpoint.size)
-        # In the caller's context, so that cancelling the caller also ends a wait for the cache.
-        fetching = self._thread.submit(copy_context().run, self._store.fetch, checkpoint, file)
-        self._ahead[checkpoint.id] = file, fetching
+        early = self._begin(checkpoint, staging) if checkpoint else None
         try:
             yield
         finally:
-            if unused := self._ahead.pop(checkpoint.id, None):
-                unused[1].add_done_callback(lambda _: discard(file))
+            # A turn may have taken this file, and another turn may have begun one of its own.
+            if checkpoint and early and self._take(checkpoint, only=early):
+                self._throw_away(early)
+
+    def give_up(self, checkpoint: Checkpoint) -> None:
+        """Stop unpacking a checkpoint early, since the whole state will not be needed."""
+        if early := self._take(checkpoint):
+            self._throw_away(early)
 
     @contextmanager
     def unpacked(self, checkpoint: Checkpoint, staging: Staging) -> Iterator[tuple[Path, Tokens]]:
         """A verified state in the engine's folder, and its tokens. Raises CacheError."""
-        early = self._ahead.pop(checkpoint.id, None) if staging.own else None
-        file = early[0] if early else staging.create(checkpoint.size)
-        try:
-            yield file, early[1].result() if early else self._store.fetch(checkpoint, file)
-        finally:
-            # Freeing a large file takes long enough to delay the first token.
-            self._freeing = self._thread.submit(discard, file)
+        if staging.own and (early := self._take(checkpoint)):
+            try:
+                _wait_for(early.tokens)
+                yield early.file, early.tokens.result()
+            finally:
+                self._throw_away(early)
+        else:
+            file = staging.create(checkpoint.size)
+            try:
+                yield file, self._store.fetch(checkpoint, file)
+            finally:
+                self._discard(file)
 
     def finish(self) -> None:
-        """Wait until the states that the engine has read are gone."""
-        if self._freeing:
-            self._freeing.result()
+        """Wait until the states that were read or thrown away are gone."""
+        if self._last_discard:
+            _wait_for(self._last_discard)
+
+    def _begin(self, checkpoint: Checkpoint, staging: Staging) -> _Early | None:
+        with self._guard:
+            if checkpoint.id in self._ahead:
+                return None
+            file, cancel = staging.create(checkpoint.size), Cancel()
+            fetching = self._thread.submit(self._fetch, checkpoint, file, cancel)
+            early = self._ahead[checkpoint.id] = _Early(file, fetching, cancel)
+        return early
+
+    def _fetch(self, checkpoint: Checkpoint, file: Path, cancel: Cancel) -> Tokens:
+        with cancellable(ignore, cancel):
+            return self._store.fetch(checkpoint, file)
+
+    def _take(self, checkpoint: Checkpoint, only: _Early | None = None) -> _Early | None:
+        with self._guard:
+            if only and self._ahead.get(checkpoint.id) is not only:
+                return None
+            return self._ahead.pop(checkpoint.id, None)
+
+    def _throw_away(self, early: _Early) -> None:
+        early.cancel.stop()
+        self._discard(early.file)
+
+    def _discard(self, file: Path) -> None:
+        """Freeing a large file would delay the first token. The thread does it after any fetch."""
+        with self._guard:
+            self._last_discard = self._thread.submit(discard, file)
+
+
+def _wait_for(work: Future[Any]) -> None:
+    waiting = Wait(lambda: "a checkpoint to be unpacked", preemptible=False, silent_for=5)
+    while wait([work], timeout=POLL_SECONDS).not_done:
+        waiting.check()

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from datetime import date
 
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.checkpoints.records import SERVED
 from kvchat.backend.events import ignore
 from kvchat.backend.prompt.history import History
 from kvchat.backend.serve.tags import anchor_of, anchors
@@ -54,7 +53,7 @@ class Conversations:
         self._known: dict[str, ServedConversation] = {}
         self._guard = threading.Lock()
         # Those of earlier runs never pass through `drop_old`.
-        backend.retire_served(KEPT_CONVERSATIONS)
+        backend.retire(SERVED_GROUP, KEPT_CONVERSATIONS)
 
     @contextmanager
     def turn(self, history: History) -> Iterator[ServedConversation]:
@@ -84,7 +83,7 @@ class Conversations:
                     if conversation.users == 1:
                         del self._known[conversation.owner]
         if not all(conversation.is_side for conversation in old):
-            self._backend.retire_served(KEPT_CONVERSATIONS)
+            self._backend.retire(SERVED_GROUP, KEPT_CONVERSATIONS)
 
     @contextmanager
     def _held(self, conversation: ServedConversation) -> Iterator[None]:
@@ -104,15 +103,15 @@ class Conversations:
             owners = {each.messages[-1].tag: each.policy.owner for each in answered}
             tags = [message.tag for message in reversed(history.messages)]
             if not any(tag in owners for tag in tags):
-                stored = self._backend.served_owners(wanted).items()
-                owners = {tag.partition("/")[0]: owner for tag, owner in stored} | owners
+                stored = self._backend.owners_by_tag(SERVED_GROUP, wanted)
+                owners = stored | owners
             owners |= {anchor_of(tag): owner for tag, owner in owners.items()}
             if known := next((name for name in (*tags, *wanted) if name in owners), None):
                 return owners[known]
         first = history.messages[next(iter(history.questions()), 0)]
         opening = first.text[:_SHORT] if history.is_text else first.tag
         name = digest_of([history.system, history.tools, opening])
-        return f"{SERVED}{history.options.day}:{name}"
+        return f"serve:{history.options.day}:{name}"
 
     def _is_side_request(self, history: History) -> bool:
         """Whether it is a short, single question that comes beside another conversation."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.checkpoints.chunks import chunk_size
+from kvchat.backend.checkpoints.lookup import Keepers
 from kvchat.backend.checkpoints.packer import PendingSave
 from kvchat.backend.checkpoints.records import (
     SHARED,
@@ -17,6 +18,7 @@ from kvchat.backend.checkpoints.records import (
     CacheError,
     CacheNamespace,
     Checkpoint,
+    Match,
 )
 from kvchat.backend.checkpoints.remote import add_remote, forget_remote, remote_tokens
 from kvchat.backend.checkpoints.slotfile import holds
@@ -66,27 +68,46 @@ class SlotCheckpoints:
         self.read_only = policy.keep is not Keep.CHECKPOINTS
         self.image_prompts = ImagePrompts(engine.api, engine.vision)
         self.namespace = namespace_of(engine, policy.scope, policy.exact)
-        self.user = SlotUser(policy.owner, self.namespace.key, policy.scope)
+        self.user = SlotUser(policy.owner, self.namespace.key, policy.scope, policy.group)
         self.speed = self._stored_speed = cache.boundary_index.speed(self.namespace)
         folder = engine.slot_dir
         self._staging = Staging(folder, cache.client, engine.is_own) if folder else None
 
     # What there is
 
+    def lookup(self, tokens: Tokens, longest: int | None = None) -> Match:
+        """What any chat's states offer for `tokens`, cut back from at most `longest` tokens.
+
+        A group such as serve's cuts back, and is compared with, only its own states. Otherwise its
+        counts would tell it, token by token, how a private chat begins.
+        """
+        return self._lookup(tokens, Keepers(self.policy.group), longest)
+
     def best(self, tokens: Tokens, longest: int | None = None) -> Checkpoint | None:
-        longest = longest or self.engine.about.context_size
-        return self.cache.store.best(self.namespace, self.user.owner, tokens, longest)
+        return self.lookup(tokens, longest).checkpoint
+
+    def wait_for_packing(self, tokens: Tokens, held: int) -> None:
+        """Wait until `lookup` sees the saves under way that give more than `held` of `tokens`."""
+        self.cache.packer.wait_for_usable(self.namespace, Keepers(self.policy.group), tokens, held)
 
     def covers(self, tokens: Tokens) -> bool:
-        checkpoint = self.best(tokens)
-        return checkpoint is not None and checkpoint.shared == len(tokens)
+        """Whether a stored state gives all of `tokens`, so that this chat needs no save there."""
+        return self._stored_for_good(tokens) == len(tokens)
 
     def unsaved_tokens(self, tokens: Tokens) -> int:
         """How many of these a restart would read again, once the saves under way are stored."""
         # The packer first: a state moves from there to the store, and so cannot be missed.
-        packing = self.cache.packer.covered(self.namespace, self.user.owner, tokens)
-        checkpoint = self.best(tokens)
-        return len(tokens) - max(packing, checkpoint.shared if checkpoint else 0)
+        packing = self.cache.packer.covered(self.namespace, Keepers(owner=self.user.owner), tokens)
+        return len(tokens) - max(packing, self._stored_for_good(tokens))
+
+    def _stored_for_good(self, tokens: Tokens) -> int:
+        """Another chat's longer state does not count: it goes when that chat is deleted."""
+        checkpoint = self._lookup(tokens, Keepers(owner=self.user.owner)).checkpoint
+        return checkpoint.shared if checkpoint else 0
+
+    def _lookup(self, tokens: Tokens, keepers: Keepers, longest: int | None = None) -> Match:
+        longest = longest or self.engine.about.context_size
+        return self.cache.store.lookup(self.namespace, tokens, keepers, longest)
 
     def recall(self, boundary_id: BoundaryId) -> BoundaryRecord | None:
         return self.cache.boundary_index.get(self.namespace, boundary_id)

@@ -1,11 +1,13 @@
 """What a slot holds, and the file beside its lock that tells other processes."""
 
 import json
+import os
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from kvchat.backend.checkpoints.records import BoundaryId
+from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.home import write_private
 from kvchat.backend.tokens import Tokens, as_tokens
@@ -18,6 +20,7 @@ class SlotUser:
     owner: str
     namespace_key: str
     scope: str | None = None
+    group: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,26 +52,29 @@ class SlotRecord:
     contents: SlotContents | None = None
 
 
-def read_record(path: Path, instance: str) -> SlotRecord:
-    """An empty record if there is none that can be trusted."""
+def read_record(path: Path, instance: str | None) -> SlotRecord:
+    """An empty record if there is none that can be trusted. An `instance` of None takes any."""
     try:
         facts, _, tokens = path.read_bytes().partition(b"\n")
         values = json.loads(facts)
         if contents := values["contents"]:
             contents["user"], contents["tokens"] = SlotUser(**contents["user"]), as_tokens(tokens)
-            contents["unsaved"] = contents["unsaved"] and BoundaryId.from_tag(*contents["unsaved"])
+            if unsaved := contents["unsaved"]:
+                contents["unsaved"] = BoundaryId(
+                    **unsaved | {"kind": BoundaryKind[unsaved["kind"]]}
+                )
             values["contents"] = SlotContents(**contents)
         record = SlotRecord(**values)
     except (OSError, ValueError, LookupError, TypeError):
         return SlotRecord()
-    return record if record.instance == instance else SlotRecord()
+    return record if instance in (None, record.instance) else SlotRecord()
 
 
 def write_record(path: Path, record: SlotRecord) -> None:
     values, tokens = asdict(replace(record, contents=None)), b""
     if contents := record.contents:
         due, tokens = contents.unsaved, contents.tokens.tobytes()
-        unsaved = due and (due.owner, due.prompt_digest, due.tag, due.latest)
+        unsaved = due and asdict(due) | {"kind": due.kind.name}
         values["contents"] = asdict(contents) | {"tokens": None, "unsaved": unsaved}
     try:
         write_private(path, json.dumps(values).encode() + b"\n" + tokens)
@@ -77,13 +83,30 @@ def write_record(path: Path, record: SlotRecord) -> None:
         path.unlink(missing_ok=True)
 
 
-def forget_owner(run: Path, owner: str) -> None:
-    """Remove an owner's tokens from all records. The room that they take stays counted."""
-    for path in run.glob("**/records/*"):
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads(path.read_bytes().partition(b"\n")[0])
-            if "contents" not in record:
-                # Version 0.1.0 left it, and nothing reads it any more.
-                path.unlink()
-            elif record["contents"]["user"]["owner"] == owner:
-                write_private(path, json.dumps(record | {"contents": None}).encode())
+def leave_forget_note(record: Path, owners: Collection[str]) -> None:
+    """Ask whoever holds a slot to leave these owners' tokens out of its record."""
+    note = record.parent.with_name(f"forget-{record.name}-{os.urandom(4).hex()}.json")
+    write_private(note, json.dumps(list(owners)).encode())
+
+
+def take_forget_notes(record: Path) -> set[str]:
+    """The owners that were deleted while the slot was held. The caller holds its lock."""
+    owners: set[str] = set()
+    for note in record.parent.parent.glob(f"forget-{record.name}-*.json"):
+        with suppress(OSError, ValueError, TypeError):
+            owners.update(json.loads(note.read_bytes()))
+            note.unlink()
+    return owners
+
+
+def remove_owners(path: Path, owners: Collection[str]) -> None:
+    """Take these owners' tokens out of a record. The caller holds the slot's lock.
+
+    The room that they take in the engine stays counted.
+    """
+    record = read_record(path, None)
+    if record.contents and record.contents.user.owner in owners:
+        write_record(path, replace(record, contents=None))
+    elif not record.instance:
+        # It cannot be read, so nobody can tell whose tokens it holds.
+        path.unlink(missing_ok=True)

@@ -1,12 +1,12 @@
 """An engine's slots, shared between processes: one user each, within the context."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.locks import describe_holder, is_held, note_holder, try_lock
-from kvchat.backend.slots.contents import read_record
+from kvchat.backend.slots.contents import leave_forget_note, read_record, remove_owners
 from kvchat.backend.slots.slot import Slot, record_path
 from kvchat.backend.waiting import Wait
 
@@ -82,6 +82,35 @@ def is_resident(pools: Path, instance: str, owner: str) -> bool:
     paths = record_path(pools / instance, 0).parent.glob("*")
     held = (read_record(path, instance).contents for path in paths)
     return any(contents and contents.user.owner == owner for contents in held)
+
+
+def forget_owners(run: Path, owners: Collection[str]) -> None:
+    """Take these owners' tokens out of all slots' records, without waiting for a reply to end."""
+    for folder in run.glob("**/records"):
+        for number in {path.name.partition(".")[0] for path in folder.glob("*")}:
+            if number.isdecimal():
+                _forget_in_slot(folder.parent, int(number), owners)
+
+
+def _forget_in_slot(pool: Path, number: int, owners: Collection[str]) -> None:
+    path, lock_path = record_path(pool, number), _lock_path(pool, number)
+    if (lock := try_lock(lock_path)) is None:
+        leave_forget_note(path, owners)
+    wait = Wait(lambda: f"a slot, which {describe_holder(lock_path)} is using", preemptible=False)
+    while lock is None:
+        # A slot in use has an empty record. One that is only being looked at is soon free.
+        contents = read_record(path, None).contents
+        if not (contents and contents.user.owner in owners):
+            return
+        wait.pause()
+        lock = try_lock(lock_path)
+    try:
+        remove_owners(path, owners)
+        # A process that was killed while it wrote the record left its draft.
+        for draft in path.parent.glob(f"{number}.*"):
+            draft.unlink(missing_ok=True)
+    finally:
+        lock.release()
 
 
 def wait_for_slots(pool: Path, slots: int) -> Wait:

@@ -18,6 +18,8 @@ from kvchat.backend.slots.contents import (
     SlotRecord,
     SlotUser,
     read_record,
+    remove_owners,
+    take_forget_notes,
     write_record,
 )
 from kvchat.backend.tokens import Tokens
@@ -102,6 +104,9 @@ class Slot:
                 if self._is_hidden:
                     _hidden[self._path], contents = SlotRecord(*facts, contents), None
                 write_record(self._path, SlotRecord(*facts, contents))
+                # After the write: a deletion either left its note before this, or sees the record.
+                if deleted := take_forget_notes(self._path):
+                    remove_owners(self._path, deleted)
         finally:
             self.unlock()
 

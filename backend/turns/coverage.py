@@ -25,9 +25,11 @@ class Coverage:
     boundaries: dict[str, BoundaryRecord]
     can_cut_back: bool = False
     speed: EngineSpeed = field(default_factory=EngineSpeed)
+    # The states for retrying a message, by that message's tag.
+    retries: dict[str, BoundaryRecord] = field(default_factory=dict)
 
     def has_retry_state(self, message_tag: str) -> bool:
-        record = self.boundaries.get(message_tag + BoundaryKind.RETRY.value)
+        record = self.retries.get(message_tag)
         return record is not None and record.saved
 
 
@@ -59,7 +61,8 @@ def coverage(index: BoundaryIndex, signature: str | None, history: History) -> C
         return None
     prompt_digest = adapted(index, signature, history).prompt_digest
     found = index.of_owner(namespace, history.policy.owner, prompt_digest)
-    return Coverage(found, namespace.can_cut_back, index.speed(namespace))
+    retries = index.of_owner(namespace, history.policy.owner, prompt_digest, BoundaryKind.RETRY)
+    return Coverage(found, namespace.can_cut_back, index.speed(namespace), retries)
 
 
 def likely_checkpoint(

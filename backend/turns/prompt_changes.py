@@ -6,7 +6,7 @@ from functools import partial
 from itertools import islice
 from os.path import commonprefix
 
-from kvchat.backend.checkpoints.records import SERVED
+from kvchat.backend.checkpoints.lookup import Keepers
 from kvchat.backend.prompt.history import History
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.tokens import NEGLIGIBLE, Tokens, as_tokens, common_length
@@ -26,8 +26,10 @@ def describe_change(
     """None unless the prompt parts from earlier states within its first `old` tokens."""
     newest = partial(checkpoints.cache.boundary_index.newest_states, checkpoints.namespace)
     # A new session has no states, but may be like an earlier one except for a date.
-    states = newest(history.policy.owner, _STATES_COMPARED) or [
-        state for state in newest(f"{SERVED}*", _STATES_COMPARED) if _has_most(state, prompt[:old])
+    states = newest(Keepers(owner=history.policy.owner), _STATES_COMPARED) or [
+        state
+        for state in newest(Keepers(history.policy.group), _STATES_COMPARED)
+        if _has_most(state, prompt[:old])
     ]
     shared = [common_length(state, prompt) for state in states]
     parting = [(at, state) for at, state in zip(shared, states, strict=True) if at < len(state)]

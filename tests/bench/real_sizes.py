@@ -118,7 +118,7 @@ def copying(chat):
     store, namespace, tokens = chat.store, chat.checkpoints.namespace, chat.tokens
     chat.fill(len(tokens))
     chat.save()
-    checkpoint, times = store.best(namespace, "", tokens), {}
+    checkpoint, times = store.lookup(namespace, tokens).checkpoint, {}
     on_disk = chat.session.home.cache / "copy"
 
     @contextmanager

@@ -75,7 +75,7 @@ class Served:
 
     def checkpoints(self):
         self.backend.finish_saves()
-        return self.backend.cache_stats().served_checkpoints
+        return self.backend.cache_stats().checkpoints_by_group.get("served", 0)
 
     def _hear(self, number, event):
         if isinstance(event, Finished):

@@ -26,15 +26,16 @@ def cache(context: click.Context, as_json: bool) -> None:
         return
     stats = _store().stats()
     deduplicated = max(stats.state_bytes - stats.bytes, 0)
+    served_count = stats.checkpoints_by_group.get("served", 0)
     if as_json:
-        print_json(asdict(stats) | {"path": str(stats.path), "deduplicated_bytes": deduplicated})
+        fields = asdict(stats) | {"path": str(stats.path), "served_checkpoints": served_count}
+        del fields["checkpoints_by_group"]
+        print_json(fields | {"deduplicated_bytes": deduplicated})
         return
     saved = f"{stats.tokens_saved:,} tokens not read again"
     if stats.seconds_saved:
         saved += f", about {format_seconds(stats.seconds_saved)} of waiting"
-    served = (
-        f", {count:,} of them for `kvchat serve`" if (count := stats.served_checkpoints) else ""
-    )
+    served = f", {served_count:,} of them for `kvchat serve`" if served_count else ""
     print_table(
         [
             ("folder", str(stats.path)),

@@ -68,16 +68,20 @@ def test_a_chats_states_take_little_more_than_the_last(open_store):
     assert stats.checkpoints == 24 and stats.state_bytes > 8 * stats.bytes
     assert stats.bytes < 1.5 * len(state(chat(1, 4800)))
     assert len(list(stats.path.iterdir())) == 2
-    assert store.get(store.best(SPACE, "b", chat(1, 1100))) == state(chat(1, 1000))
+    assert store.get(store.lookup(SPACE, chat(1, 1100)).checkpoint) == state(chat(1, 1000))
 
 
 def test_only_a_dense_state_is_offered_to_be_cut_back(open_store):
     store = open_store()
     store.put("a", chat(1, 400))
-    assert store.best(SPACE, "a", chat(1, 300)) is None
-    assert store.best(CacheNamespace({"weights": "b"}), "a", chat(1, 500)) is None
-    assert store.best(CacheNamespace(SPACE.fingerprint, "bundle"), "a", chat(1, 500)) is None
-    found = store.best(CacheNamespace(SPACE.fingerprint, can_cut_back=True), "a", chat(1, 300))
+    assert store.lookup(SPACE, chat(1, 300)).checkpoint is None
+    assert store.lookup(CacheNamespace({"weights": "b"}), chat(1, 500)).checkpoint is None
+    assert (
+        store.lookup(CacheNamespace(SPACE.fingerprint, "bundle"), chat(1, 500)).checkpoint is None
+    )
+    found = store.lookup(
+        CacheNamespace(SPACE.fingerprint, can_cut_back=True), chat(1, 300)
+    ).checkpoint
     assert (found.length, found.shared) == (400, 300)
 
 
@@ -111,9 +115,9 @@ def test_the_budget_holds_at_every_write(open_store, monkeypatch, home):
         lengths[number] += chance.randrange(1, 60)
         tokens = chat(number, lengths[number])
         store.put(str(number), tokens, private=50_000)
-        assert store.get(store.best(SPACE, "", tokens)) == state(tokens, 50_000)
+        assert store.get(store.lookup(SPACE, tokens).checkpoint) == state(tokens, 50_000)
         if chance.random() < 0.1:
-            store.release(str(number))
+            store.release({str(number): None})
     assert 2_000_000 < max(peaks) <= 3_000_000
 
 
@@ -130,11 +134,11 @@ def test_releasing_an_owner_erases_only_what_it_alone_used(open_store, home):
     store = open_store()
     for owner, length in (("a", 200), ("b", 200), ("a", 900), ("b", 300)):
         store.put(owner, chat(1, length))
-    store.release("a")
+    store.release({"a": None})
     on_disk = b"".join(path.read_bytes() for path in home.checkpoints.iterdir())
     assert state(chat(1, 900))[-ROW:] not in on_disk and chat(1, 900)[-9:].tobytes() not in on_disk
-    assert store.get(store.best(SPACE, "b", chat(1, 999))) == state(chat(1, 300))
-    store.release("b")
+    assert store.get(store.lookup(SPACE, chat(1, 999)).checkpoint) == state(chat(1, 300))
+    store.release({"b": None})
     assert not list(home.checkpoints.glob("*.pack"))
 
 
@@ -146,10 +150,10 @@ def test_a_damaged_chunk_is_never_built_on_again(open_store, home):
         pack.seek(30_000)
         pack.write(bytes(8))
     with pytest.raises(CacheError, match="damaged"):
-        store.get(store.best(SPACE, "a", chat(1, 400)))
+        store.get(store.lookup(SPACE, chat(1, 400)).checkpoint)
     assert store.lengths("a") == []
     store.put("a", chat(1, 400))
-    assert store.get(store.best(SPACE, "a", chat(1, 400))) == state(chat(1, 400))
+    assert store.get(store.lookup(SPACE, chat(1, 400)).checkpoint) == state(chat(1, 400))
 
 
 def test_random_damage_to_the_index_never_gives_a_wrong_state(open_store):
@@ -163,7 +167,7 @@ def test_random_damage_to_the_index_never_gives_a_wrong_state(open_store):
             damaged[offset] = chance.randrange(256)
         store.index.path.write_bytes(damaged)
         try:
-            if found := store.best(SPACE, "a", chat(1, 60)):
+            if found := store.lookup(SPACE, chat(1, 60)).checkpoint:
                 assert store.get(found) == state(chat(1, 50))
                 served += 1
             store.put("a", chat(1, 70))
@@ -179,7 +183,7 @@ def test_a_bug_in_a_query_is_an_error_and_drops_nothing(open_store):
         store.index.rows("SELECT lenght FROM checkpoints")
     with pytest.raises(TypeError), store.writing():
         raise TypeError
-    assert store.get(store.best(SPACE, "a", chat(1, 50))) == state(chat(1, 50))
+    assert store.get(store.lookup(SPACE, chat(1, 50)).checkpoint) == state(chat(1, 50))
 
 
 def test_an_index_of_a_later_version_is_left_alone(open_store):
@@ -212,7 +216,7 @@ def test_the_cache_is_not_locked_while_a_server_writes(open_store, home):
 
     store = open_store()
     add_remote(store, "far", SPACE, BoundaryId("a", "", "50"), chat(1, 50), write)
-    assert store.best(SPACE, "a", chat(1, 60)).remote_name == "far-0.bin"
+    assert store.lookup(SPACE, chat(1, 60)).checkpoint.remote_name == "far-0.bin"
 
 
 @needs_posix

@@ -62,7 +62,7 @@ class Store(CheckpointStore):
         return self.pack_bytes() - before
 
     def get(self, tokens, namespace=NAMESPACE):
-        self.fetch(self.best(namespace, "", tokens), self.file)
+        self.fetch(self.lookup(namespace, tokens).checkpoint, self.file)
         return self.file.read_bytes()
 
     def pack_bytes(self):
@@ -117,7 +117,7 @@ def test_a_cache_written_by_0_1_0_still_serves_and_grows(store, home):
     store.put(chat(180), slot_file(chat(180), form))
     for length, appendix in ((60, 40), (120, 40), (180, 0)):
         assert store.get(chat(length)) == slot_file(chat(length), form, appendix=appendix)
-    store.release("a")
+    store.release({"a": None})
     assert store.pack_bytes() == 0
 
 
@@ -145,7 +145,7 @@ def test_deleting_a_chat_erases_its_rows_and_leaves_its_forks(store, home):
     store.put(chat(100), slot_file(chat(100), HYBRID))
     store.put(chat(150), slot_file(chat(150), HYBRID))
     store.put(fork, slot_file(fork, HYBRID), owner="fork")
-    store.release("a")
+    store.release({"a": None})
     own_row = slot_file(chat(101), replace(HYBRID, recurrent=0))[-256:]
     assert own_row in slot_file(chat(150), HYBRID)
     assert not any(own_row in path.read_bytes() for path in home.checkpoints.iterdir())
@@ -157,8 +157,7 @@ def test_eviction_takes_retry_states_first_then_thins_evenly(home, tmp_path):
     for length in range(20, 801, 20):
         store.put(chat(length - 5), slot_file(chat(length - 5), form), kind=BoundaryKind.RETRY)
         store.put(chat(length), slot_file(chat(length), form))
-    saved = store.boundary_index.of_owner(NAMESPACE, "a", "")
-    kept = sorted(record.length for record in saved.values() if record.saved)
+    kept = [row[0] for row in store.index.rows("SELECT length FROM checkpoints ORDER BY length")]
     assert len(kept) > 12 and sum(length % 20 > 0 for length in kept) <= 2
     assert max(b - a for a, b in pairwise([0, *kept])) <= 2.5 * 800 / len(kept)
     assert store.get(chat(800)) == slot_file(chat(800), form)

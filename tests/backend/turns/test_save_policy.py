@@ -39,12 +39,6 @@ def test_a_retry_state_must_spare_more_than_it_costs():
     assert decide(retry, SaveCosts(1, 2), back_to_back=False) is Decision.SAVE
 
 
-@given(st.sampled_from(BoundaryKind), st.sampled_from(["", "m1", "summary/m1"]))
-def test_a_stored_tag_gives_back_its_kind(kind, message_tag):
-    boundary = BoundaryId("chat", "digest", message_tag, kind)
-    assert BoundaryId.from_tag("chat", "digest", boundary.tag, False) == boundary
-
-
 @given(spans, st.integers(0, 30))
 def test_each_evaluated_token_of_the_prompt_counts_once(spans, old):
     evaluated = {token for start, end in spans for token in range(start, min(end, 30))}

@@ -38,7 +38,7 @@ def test_each_state_is_rebuilt_from_shared_rows(
         session.say(after=first.id)
     assert len(written) == 7
     for store, namespace, tokens, data in written:
-        store.fetch(store.best(namespace, "", tokens), tmp_path / "state")
+        store.fetch(store.lookup(namespace, tokens).checkpoint, tmp_path / "state")
         assert (tmp_path / "state").read_bytes() == data
     if family == "dense":
         packed = sum(path.stat().st_size for path in home.checkpoints.glob("*.pack"))
