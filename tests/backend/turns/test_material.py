@@ -69,5 +69,5 @@ def test_warming_makes_it_and_eviction_takes_it_late(home):
 def test_an_exact_chat_is_read_as_it_always_was(home):
     with Session(home, tiny(exact=True)) as session:
         ask(session.chat, words(20, 3))
-        tags = session.workspace.backend.tags(session.chat.chat.id)
-        assert tags and not any(tag.endswith("/material") for tag in tags)
+        kinds = session.workspace.backend._cache.store.index.rows("SELECT kind FROM marks")
+        assert kinds and ("ATTACHMENTS",) not in kinds

@@ -32,8 +32,8 @@ def replies(chat):
 
 def saved_steps(chat):
     chat.workspace.backend.finish_saves()
-    known = chat.workspace.backend.coverage(chat.target(), chat.history(None)).boundaries
-    return sorted(each.length for tag, each in known.items() if each.saved and "/step" in tag)
+    query = "SELECT c.length FROM marks JOIN checkpoints c USING (key, digest) WHERE kind = 'STEP'"
+    return sorted(row[0] for row in chat.workspace.backend._cache.store.index.rows(query))
 
 
 def assert_each_step_read_only_itself(steps, slack=FEW):
