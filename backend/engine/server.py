@@ -137,7 +137,8 @@ class Servers:
         model = self._model(path, report) if api.transport.is_local else None
         header = model.header if model else None
         name = Path(str(props.get("model_alias") or path)).name.removesuffix(".gguf")
-        context = props.get("default_generation_settings", {}).get("n_ctx") or target.ctx_size
+        reported = props["default_generation_settings"].get("n_ctx")
+        context = reported if isinstance(reported, int) and reported > 0 else target.ctx_size
         # The media marker is drawn anew at each start, which makes the stamp tell starts apart.
         instance = _stamp(props) if "media_marker" in props else secrets.token_hex(8)
         engine = Engine(

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.errors import ProtocolError, RequestRefused
+from kvchat.backend.errors import ConfigError, ProtocolError, RequestRefused
 from kvchat.backend.http.chunks import Chunk, parse_ollama_chunk
 from kvchat.backend.http.connection import Connection, Json
 from kvchat.backend.http.dialects.base import Dialect, ReplySpec
@@ -202,6 +202,10 @@ class Ollama(Dialect):
                 native["format"] = "json"
         if isinstance(given := native.get("options"), dict):
             options |= given
+        for name in ("num_ctx", "num_predict"):
+            if not isinstance(options.get(name, 0), int):
+                problem = f"The profile's `body` gives Ollama {options[name]!r} as {name}."
+                raise ConfigError(problem, "Give a whole number of tokens.")
         return native | {"options": options}
 
 

@@ -83,6 +83,8 @@ def test_a_profile_that_was_written_for_the_v1_routes_still_holds(home):
         profile = f'[servers.o]\nurl = "{server.url}/v1"\nbody = {{ {fields} }}'
         write_private(home.config_file, profile.encode())
         run("ask", "hi", "--server", "o", "--temperature", 0.7, "--seed", 1)
+        write_private(home.config_file, profile.replace("top_p", "options.num_ctx").encode())
+        assert "whole number" in run("ask", "hi", "--server", "o", status=1).stderr
     (body,) = server.bodies
     assert body["options"] == {"top_p": 0.5, "temperature": 0.7, "seed": 1, "num_ctx": 8192}
     assert (body["think"], body["keep_alive"]) == (False, "1h")
@@ -140,7 +142,8 @@ def test_the_real_one_continues_and_obeys_samplers_and_schemas(real, tmp_path):
     assert len(whole["logprobs"]) == 8 and half["finish_reason"] == "length"
     assert run_json("ask", "--chat", half["chat_id"], "--continue")["text"] == whole["text"]
     (schema := tmp_path / "schema.json").write_text('{"enum": ["yes"]}')
-    asked = run("ask", "well", *on(real), "--seed", 1, "--schema", schema, "--max-tokens", 200)
+    # With thinking on, Ollama applies the schema only once the model has thought.
+    asked = run("ask", "well", *on(real), "--no-think", "--seed", 1, "--schema", schema)
     assert json.loads(asked.stdout) == "yes"
 
 

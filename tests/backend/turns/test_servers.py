@@ -1,6 +1,7 @@
 """Servers that kvchat did not start."""
 
 import shutil
+from unittest import mock
 
 import pytest
 
@@ -14,10 +15,12 @@ from kvchat.backend.errors import (
 from kvchat.backend.events import Counts, Delta, Notice
 from kvchat.backend.home import write_private
 from kvchat.backend.http.api import Api
+from kvchat.backend.http.transport import Transport
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from tests.support.chats import Session, assert_instant, on_server, tiny, words
 from tests.support.engines import GENERATIONS, KEY, UserServer, free_port
 from tests.support.models import PLAIN, tiny_model
+from tests.support.puppet import tool_template
 from tests.support.replaying import ReplayingServer, chunk, stream_of
 
 
@@ -279,3 +282,15 @@ def test_a_profiles_template_arguments_are_in_the_tokens_that_are_saved(home, tm
             assert session.say("hi").run.counts.prompt_tokens > 40
             session.restart()
             assert_instant(session.say(), "disk")
+
+
+def test_the_template_is_probed_once_for_each_engine(home):
+    with Session(home, tiny(template=tool_template())) as session:
+        session.chat.tools.use("files")
+        session.say("hi")
+        with mock.patch.object(
+            Transport, "call", autospec=True, side_effect=Transport.call
+        ) as call:
+            session.say("again")
+    paths = [each.args[1] for each in call.call_args_list]
+    assert "/apply-template" in paths and "/props" not in paths
