@@ -31,6 +31,8 @@ class ModelDefaults:
     max_tokens: int | None = None
     samplers: dict[str, float] = field(default_factory=dict)
     thinking_samplers: dict[str, float] = field(default_factory=dict)
+    # False for a server, and for an engine whose own arguments say whether the model thinks.
+    decides_thinking: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +98,8 @@ def defaults_for(model_name: str, engine_arguments: Sequence[str]) -> ModelDefau
         e for e in load_catalogue() if _base_name(Path(e.file).stem) == _base_name(model_name)
     )
     own = next((entry.defaults for entry in entries), {})
-    return ModelDefaults(**unless_given(_document()["defaults"] | own))
+    values = unless_given(_document()["defaults"] | own)
+    return ModelDefaults(**values, decides_thinking=given.isdisjoint(_ARGUMENTS["thinking"]))
 
 
 def _base_name(name: str) -> str:

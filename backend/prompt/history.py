@@ -10,12 +10,11 @@ from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind
 from kvchat.backend.events import ToolCall
 from kvchat.backend.images import Image
+from kvchat.backend.prompt.chat_defaults import ChatDefaults
 from kvchat.backend.prompt.parts import Content, File, Part, Reasoning, Text, ThinkTags, ToolResult
 from kvchat.backend.tokens import digest_of
 
 ROOT_TAG = ""
-# Among a reply's conditions if it was made with its model's defaults, which 0.1.0 did not have.
-DEFAULTS_CONDITION = "model_defaults"
 
 Role: TypeAlias = Literal["system", "user", "assistant", "tool"]
 _Kind = TypeVar("_Kind")
@@ -114,12 +113,11 @@ class PromptOptions:
     layout: Layout = Layout.ALTERNATING
     # Request fields that steer the calls, such as `tool_choice`. They may change the prompt.
     tool_options: tuple[tuple[str, str | bool], ...] = ()
-    # The model on which the chat began without that model's defaults, if it did.
-    model_without_defaults: str | None = field(default=None, compare=False)
+    # Those of the chat's last reply, and once the model is known, those of the next.
+    defaults: ChatDefaults = field(default=ChatDefaults(), compare=False)
 
     # These follow from the model, and are filled in once that is known.
 
-    uses_defaults: bool = field(default=False, compare=False)
     default_thinking: bool | None = field(default=None, compare=False)
     # The template's word for the effort. None if it is not told one.
     template_effort: str | None = field(default=None, compare=False)

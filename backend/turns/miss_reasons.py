@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from kvchat.backend.checkpoints.records import BoundaryKind
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.template_dates import reads_the_clock
-from kvchat.backend.prompt.history import DEFAULTS_CONDITION, History
+from kvchat.backend.prompt.history import History
 from kvchat.backend.slots.checkpoints import SlotCheckpoints, namespace_of
 from kvchat.backend.tokens import digest_of
 
@@ -47,7 +47,7 @@ def conditions_of(engine: Engine, history: History) -> dict[str, str]:
         "summary": history.policy.summary,
         "scope": history.policy.scope or "",
         **({"effort": history.options.template_effort} if history.options.template_effort else {}),
-        **({DEFAULTS_CONDITION: "on"} if history.options.uses_defaults else {}),
+        **history.options.defaults.as_conditions(),
     }
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.events import Notice
+from kvchat.backend.prompt.chat_defaults import THINKING_WORDS, UNDECIDED, ChatDefaults
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.thinking import OFF, effort_words, thinking_control
 from kvchat.backend.turns.request import Request
@@ -16,25 +17,37 @@ class ThinkingFacts:
     model: str = ""
     default: bool | None = None
     efforts: dict[str, str] = field(default_factory=dict)
+    # False if a server or the engine's own arguments decide whether the model thinks.
+    has_default: bool = True
 
 
 def thinking_facts(engine: Engine) -> ThinkingFacts:
     return ThinkingFacts(
-        engine.about.model, engine.defaults.thinking, effort_words(engine.template)
+        model=engine.about.model,
+        default=engine.defaults.thinking,
+        efforts=effort_words(engine.template),
+        has_default=engine.defaults.decides_thinking,
     )
 
 
 def with_thinking(history: History, facts: ThinkingFacts) -> History:
-    # A chat that began on this model without defaults goes on so: its checkpoints depend on it.
-    uses_defaults = history.options.model_without_defaults != facts.model
-    default = facts.default if uses_defaults else None
-    effort = history.options.effort
-    if history.options.thinking is False and (uses_defaults or effort):
+    """The history with the defaults that its chat has stored for this model, or the catalogue's."""
+    options = history.options
+    defaults = options.defaults
+    if defaults.model != facts.model:
+        defaults = ChatDefaults(facts.model)
+    default = None
+    if facts.has_default:
+        if defaults.thinking == UNDECIDED:
+            defaults = replace(defaults, thinking=THINKING_WORDS[facts.default])
+        default = {word: value for value, word in THINKING_WORDS.items()}[defaults.thinking]
+    effort = options.effort
+    if options.thinking is False and (defaults.off_lowers_effort or effort):
         effort = OFF
     return history.with_options(
-        uses_defaults=uses_defaults,
+        defaults=defaults,
         # Asking for an effort is asking for thought.
-        default_thinking=True if history.options.effort and default is False else default,
+        default_thinking=True if options.effort and default is False else default,
         template_effort=facts.efforts.get(effort or ""),
     )
 
@@ -42,7 +55,7 @@ def with_thinking(history: History, facts: ThinkingFacts) -> History:
 def default_settings(engine: Engine, history: History) -> dict[str, float]:
     """The model's own values for this history, by the names of a chat's settings."""
     history, defaults = with_thinking(history, thinking_facts(engine)), engine.defaults
-    if not history.options.uses_defaults:
+    if not history.options.defaults.catalogue_sampling:
         return {}
     samplers = defaults.thinking_samplers if history.options.thinks else defaults.samplers
     others = {"max_tokens": defaults.max_tokens, "thinking": history.options.default_thinking}

@@ -6,8 +6,8 @@ from datetime import UTC, date, datetime
 
 from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.images import Image
+from kvchat.backend.prompt.chat_defaults import ChatDefaults
 from kvchat.backend.prompt.history import (
-    DEFAULTS_CONDITION,
     ROOT_TAG,
     History,
     HistoryMessage,
@@ -81,12 +81,11 @@ def build_history(
     # The latest run on the path says how the chat was last read. A new root has none: any will do.
     runs = (message.run for messages in (path[::-1], tree) for message in messages)
     conditions = next((run.conditions for run in runs if run and run.conditions), None)
-    lacked_defaults = conditions and DEFAULTS_CONDITION not in conditions
     options = PromptOptions(
         day=date.fromisoformat(settings.date) if settings.date else began,
         thinking=settings.thinking,
         effort=settings.reasoning_effort,
-        model_without_defaults=conditions.get("model") if conditions and lacked_defaults else None,
+        defaults=ChatDefaults.from_conditions(conditions or {}),
     )
     policy = CachePolicy(
         owner=chat.id,

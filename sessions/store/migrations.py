@@ -1,8 +1,11 @@
 """The schema, as ordered steps. A released step never changes: append a new one."""
 
+import json
 from collections.abc import Callable, Sequence
 
 from sqlalchemy import Connection
+
+from kvchat.sessions.chat.old_runs import with_chat_defaults
 
 Migration = Callable[[Connection], None]
 
@@ -156,7 +159,25 @@ def _script(statements: str) -> Migration:
     return run
 
 
+def _version_5(connection: Connection) -> None:
+    """Drafts are stored whole, and each run stores the defaults that shaped its prompt."""
+    _script(_VERSION_5)(connection)
+    # A damaged row stays as it is, so that it spoils only its own chat.
+    runs = """
+        SELECT message_key, conditions, coalesce(settings, '{}') FROM runs
+        WHERE json_valid(CAST(conditions AS TEXT))
+            AND json_valid(CAST(coalesce(settings, '{}') AS TEXT))
+    """
+    changes = [
+        (json.dumps(with_chat_defaults(json.loads(conditions), json.loads(settings))), key)
+        for key, conditions, settings in connection.exec_driver_sql(runs)
+    ]
+    for change in changes:
+        connection.exec_driver_sql("UPDATE runs SET conditions = ? WHERE message_key = ?", change)
+
+
 # A database of version N has had the first N applied.
-MIGRATIONS: Sequence[Migration] = tuple(
-    map(_script, (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5))
+MIGRATIONS: Sequence[Migration] = (
+    *map(_script, (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)),
+    _version_5,
 )

@@ -7,7 +7,6 @@ import textwrap
 
 import pytest
 
-from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.exchange.importers.importer import import_paths
 from kvchat.sessions.store.chats import Store
 
@@ -31,6 +30,8 @@ def draft_text(store, chat_id):
 
 
 def add_draft(store, chat_id, text):
+    from kvchat.sessions.chat.drafts import StoredDraft
+
     store.save_drafts(chat_id, [StoredDraft(text)])
 
 

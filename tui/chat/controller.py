@@ -274,7 +274,7 @@ class ChatController:
     def replace_typed_text(self, text: str) -> None:
         """Put `text` in the editor. Undo brings back what was there."""
         editor = self._view.editor
-        editor.put(editor.pastes.shorten(text), undoable=True)
+        editor.put(editor.pastes.fold_again(text, editor.text), undoable=True)
         self._view.focus_editor()
 
     # The terminal

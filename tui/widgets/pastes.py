@@ -54,12 +54,26 @@ class Pastes:
             done = end
         return shown + text[done:]
 
+    def fold_again(self, text: str, shown: str) -> str:
+        """What the editor shows for `text`, which is `shown` after an edit in another program.
+
+        Only the pastes are folded, since an @path inside a fold would no longer attach its file.
+        """
+        folds, done = [], 0
+        for start, end in self.markers(shown):
+            pasted = self._texts[shown[start:end]].rstrip("\n")
+            if pasted and (at := text.find(pasted, done)) >= 0:
+                done = at + len(pasted)
+                folds.append((at, done))
+        folded = self.refold(text, folds)
+        return folded if _is_safe_to_show(folded) else self.shorten(text)
+
     def unfold(self, shown: str) -> str:
         """Like `expand`, but only for pastes that the editor can safely hold."""
 
         def opened(marker: re.Match[str]) -> str:
             text = self._texts.get(marker[0], marker[0])
-            return text if len(text) <= _MOST_UNFOLDED and printable(text) == text else marker[0]
+            return text if _is_safe_to_show(text) else marker[0]
 
         return _MARKER.sub(opened, shown)
 
@@ -72,6 +86,10 @@ class Pastes:
         marker = f"[paste {len(self._texts) + 1}: {size}]"
         self._texts[marker] = text
         return marker
+
+
+def _is_safe_to_show(text: str) -> bool:
+    return len(text) <= _MOST_UNFOLDED and printable(text) == text
 
 
 def _needs_folding(text: str, limits: tuple[int, int]) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from kvchat.backend.errors import ConfigError
 from kvchat.backend.images import Image
+from kvchat.sessions.chat.old_runs import with_chat_defaults
 from kvchat.sessions.chat.records import Chat, ChatRecord, Message, Run
 from kvchat.sessions.chat.tools import ChatTools
 from kvchat.sessions.errors import InputError
@@ -17,7 +18,7 @@ from kvchat.sessions.exchange.importers.json_values import LATEST_TIME, Json, as
 from kvchat.sessions.exchange.importers.parsed_chat import NativeChat, single_record_format
 from kvchat.sessions.exchange.importers.pictures import find_image
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, ChatSettings
-from kvchat.sessions.settings.validation import build
+from kvchat.sessions.settings.validation import build, without_secrets_in_addresses
 
 # Version 2 may hold images. A chat without any is written as version 1, which 0.1.0 reads too.
 VERSION = 2
@@ -94,7 +95,7 @@ def _record(document: Json) -> ChatRecord:
     chat = _checked(Chat, given, "chat")
     chat = replace(chat, settings=build(ChatSettings, known), tools=ChatTools(result_limit=limit))
     messages = _checked(tuple[Message, ...], document.get("messages"), "messages")
-    record = ChatRecord(chat, tuple(map(_without_local_settings, messages)))
+    record = ChatRecord(chat, tuple(map(_with_portable_run, messages)))
     _check_links(record)
     return record
 
@@ -103,11 +104,18 @@ def _portable(settings: Mapping[str, Any]) -> Json:
     return {name: value for name, value in settings.items() if name not in LOCAL_SETTINGS}
 
 
-def _without_local_settings(message: Message) -> Message:
-    run = message.run
-    if run is None or not run.settings.keys() & set(LOCAL_SETTINGS):
+def _with_portable_run(message: Message) -> Message:
+    """The message, with its run as this version would have exported it."""
+    if (run := message.run) is None:
         return message
-    return replace(message, run=replace(run, settings=_portable(run.settings)))
+    run = replace(
+        run,
+        settings=_portable(run.settings),
+        conditions=with_chat_defaults(run.conditions, run.settings),
+        # 0.1.0 quoted a server's address with its password.
+        error=run.error and without_secrets_in_addresses(run.error),
+    )
+    return replace(message, run=run)
 
 
 def _check_links(record: ChatRecord) -> None:

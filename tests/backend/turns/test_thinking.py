@@ -7,11 +7,10 @@ import pytest
 
 from kvchat.backend.events import Notice
 from kvchat.backend.http.api import Api
-from kvchat.backend.models.catalogue import defaults_for
+from kvchat.backend.models.catalogue import defaults_for, find_entry
 from kvchat.backend.prompt.history import History, PromptOptions
 from kvchat.backend.prompt.thinking import effort_words, thinking_control
 from kvchat.backend.tokens import digest_of
-from kvchat.backend.turns import coverage, model_defaults
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from tests.support.chats import Session, tiny, words
 from tests.support.hosted import HostedServer, refusal, reply
@@ -82,30 +81,29 @@ def test_the_digest_of_a_chat_with_no_effort_is_the_released_one():
     assert history.with_options(template_effort="low").prompt_digest != history.prompt_digest
 
 
-def test_new_chats_get_the_makers_defaults_and_old_ones_keep_theirs(
+def test_a_chat_gets_the_makers_defaults_and_keeps_those_that_shape_its_prompt(
     home, tmp_path, monkeypatch, bodies
 ):
     model = shutil.copy(tiny_model("hybrid", template=SWITCH), tmp_path / "Qwen3.5-2B-Q8_0.gguf")
     settings = tiny(model=str(model), max_tokens=None, top_k=7)
     with Session(home, settings) as session:
-        with monkeypatch.context() as as_released:
-            for module in (model_defaults, coverage):
-                as_released.setattr(module, "with_thinking", lambda history, facts: history)
-            session.say()
-        session.restart()
-        assert session.say().run.counts.reprocessed_tokens == 0
-        assert not {"temperature", "max_tokens"} & bodies[-1].keys()
-        assert "enable_thinking" not in bodies[-1]["chat_template_kwargs"]
-
-        session.chat = session.workspace.new_chat(settings)
         run = session.talk(2)[-1].run
         assert (run.counts.reprocessed_tokens, run.settings["presence_penalty"]) == (0, 2)
         assert bodies[-1]["chat_template_kwargs"]["enable_thinking"] is False
         assert [bodies[-1][name] for name in ("top_k", "top_p", "max_tokens")] == [7, 1, 8192]
         assert not session.chat.cost_of(thinking=False).tokens
+
+        monkeypatch.setitem(find_entry("qwen3.5-2b").defaults, "thinking", True)
+        session.restart()
+        assert session.say().run.counts.reprocessed_tokens == 0
+        assert bodies[-1]["chat_template_kwargs"]["enable_thinking"] is False
         session.chat.configure(thinking=True)
         assert "thinking was switched" in session.say().run.counts.miss_reason
         assert bodies[-1]["presence_penalty"] == 1.5
+
+        session.chat = session.workspace.new_chat(settings)
+        session.say()
+        assert bodies[-1]["chat_template_kwargs"]["enable_thinking"] is True
 
 
 def test_an_effort_counts_where_it_changes_the_prompt(home, bodies):

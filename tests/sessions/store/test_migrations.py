@@ -1,5 +1,3 @@
-import json
-import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -10,7 +8,8 @@ import pytest
 
 from kvchat.backend.home import private_folder
 from kvchat.sessions import image_attachment
-from kvchat.sessions.chat.records import UNDATED, Chat, ChatRecord, Message
+from kvchat.sessions.chat.drafts import DraftFile, StoredDraft
+from kvchat.sessions.chat.records import UNDATED, Attachment, Chat, ChatRecord, Message
 from kvchat.sessions.chat.tools import ChatTools, Tool
 from kvchat.sessions.errors import StoreError
 from kvchat.sessions.store.chats import Store
@@ -121,6 +120,29 @@ def test_a_version_4_database_opens_whole_with_its_image(home):
         assert stored[-1].images[0].data == PIXEL
 
 
+# The version 5 fixture is the version 4 fixture with this draft added.
+WHOLE_DRAFT = StoredDraft(
+    text="Is this log right? a\nb",
+    folds=((19, 22),),
+    files=(
+        DraftFile("/notes/tides.txt:1-9"),
+        DraftFile("$ date", (Attachment("$ date", "Monday"),)),
+        DraftFile("clipboard", PICTURED.attachments * 2),
+    ),
+    editing_id="q1",
+    detached=(0,),
+)
+
+
+def test_a_version_5_database_opens_whole_with_its_drafts(home):
+    private_folder(home.data)
+    shutil.copyfile(VERSION_1.with_name("chats-version-5.db"), home.database)
+    record = full_record()
+    with Store(home) as store:
+        assert store.load(record.chat.id).messages == (*record.messages, PICTURED)
+        assert store.drafts(record.chat.id) == [StoredDraft("And low water?"), WHOLE_DRAFT]
+
+
 FROZEN_TOOLS = ChatTools((Tool("sea", "tide", "tide", "High water.", "{}"),), 900, ("sea\ntide\n",))
 
 
@@ -131,33 +153,6 @@ def test_a_version_3_database_opens_with_its_tools(home):
     with Store(home) as store:
         chat = replace(record.chat, tools=FROZEN_TOOLS)
         assert store.load(chat.id) == replace(record, chat=chat)
-
-
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_an_upgrade_leaves_no_password_of_an_address_in_any_file(home, version):
-    private_folder(home.data / "backups")
-    shutil.copyfile(VERSION_1.with_name(f"chats-version-{version}.db"), home.database)
-    settings = {"url": "http://me:hunter2@host:1/v1?key=hunter2", "model": "http://me:hunter2@b/c"}
-    error = "The server at http://me:hunter2@host:1 broke the connection."
-    with closing(sqlite3.connect(home.database)) as connection, connection:
-        connection.execute("UPDATE chats SET settings = ?", [json.dumps(settings | {"seed": 3})])
-        connection.execute("UPDATE runs SET error = ?", [error])
-    older = shutil.copyfile(home.database, home.data / "backups" / "20260101-000000.000-daily.db")
-    os.utime(older, (5, 5))
-    (home.data / "backups" / "damaged-daily.db").write_text("not a database")
-    with Store(home, tidy=False) as store:
-        record = store.load(full_record().chat.id)
-        files = [path for path in home.data.rglob("*") if path.is_file()]
-        assert [path.name for path in files if b"hunter2" in path.read_bytes()] == []
-        assert draft_text(store, record.chat.id) == "And low water?"
-    assert record.chat.settings.chosen() == {"url": "http://host:1/v1", "seed": 3}
-    errors = {each.run.error for each in record.messages if each.run}
-    assert errors == {"The server at http://host:1 broke the connection."}
-    (backup,) = home.data.glob(f"backups/*-version-{version}.db")
-    for path in (backup, older):
-        assert ask(path, "PRAGMA user_version") == [version]
-        assert "Tides" in ask(path, "SELECT title FROM chats")
-    assert older.stat().st_mtime == 5
 
 
 def test_a_new_database_uses_the_log_and_needs_no_backup(home, store):

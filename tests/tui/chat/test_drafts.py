@@ -1,11 +1,13 @@
 """A draft across restarts, and the attachments of an edit."""
 
+import io
+
 import pytest
+from PIL import Image
 
 from kvchat.sessions import image_attachment
 from kvchat.sessions.attachments import clipboard
 from kvchat.sessions.attachments.material import Material
-from tests.sessions.store.test_migrations import PIXEL
 from tests.support.documents import write_files
 from tests.support.faulty import RawServer, needs_posix, response
 
@@ -25,7 +27,8 @@ def attached(app):
 
 @needs_posix
 async def test_a_draft_returns_with_all_that_was_attached_and_pasted(start, here, monkeypatch):
-    image = image_attachment("pasted.png", PIXEL)
+    Image.new("RGB", (8, 8)).save(picture := io.BytesIO(), "PNG")
+    image = image_attachment("pasted.png", picture.getvalue())
     monkeypatch.setattr(clipboard, "read_clipboard", lambda: Material(image.name, (image,)))
     log = "mail @b.py\n" * 12
     async with start() as app:
@@ -44,7 +47,7 @@ async def test_a_draft_returns_with_all_that_was_attached_and_pasted(start, here
         sent = app.chat.conversation.path()[0]
     assert sent.text == f"why {log} so?"
     assert [each.text for each in sent.attachments] == ["once", "text of a.py", ""]
-    assert sent.images[0].data == PIXEL and (here / "ran").read_text() == "once\n"
+    assert sent.images == (image.image,) and (here / "ran").read_text() == "once\n"
     async with start() as app:
         assert app.editor.text == "" and app.chat.draft.files == []
 
@@ -115,3 +118,14 @@ async def test_a_token_in_a_mentioned_address_is_not_sent_and_an_edit_can_drop_t
             app.editor.put("read now")
             await app.say("")
             assert server.last_prompt == [("user", "read now")]
+
+
+async def test_a_long_text_from_another_editor_still_attaches_what_it_names(start):
+    async with start() as app:
+        await app.paste("mail @b.py\n" * 12)
+        await app.until(lambda: app.editor.text)
+        written = "see @a.py\n" + "line\n" * 50 + app.editor.whole_text + "why"
+        app.screen.controller.replace_typed_text(written)
+    async with start() as app:
+        await app.say("")
+        assert app.path[0] == written and attached(app) == ["a.py"]
