@@ -48,15 +48,14 @@ class FolderRule:
         step = self.root
         for name in path.relative_to(self.root).parts:
             step /= name
-            if reason := self._own_reason(step):
+            if reason := self._own_reason(step, _is_folder(step), os.path.islink(step)):  # noqa: PTH114
                 return reason
         return None
 
     def entries(self, folder: Path) -> Iterator[Entry]:
         """What is directly in a folder that is not left out, sorted by name."""
-        for name in sorted(os.listdir(folder)):  # noqa: PTH208
-            if name not in _VERSION_CONTROL:
-                yield self._entry(folder / name, self._own_reason(folder / name))
+        prefix = self._relative(folder)
+        return (self._entry(folder, prefix, item) for item in _listed(folder))
 
     def walk(self, start: Path, pattern: Pattern = ()) -> Iterator[Entry]:
         """The files at or below `start` that match, and what is left out of them, sorted by path.
@@ -64,41 +63,49 @@ class FolderRule:
         A folder that is left out is not entered.
         """
         if (reason := self.reason(start)) or not _is_folder(start):
-            return iter([self._entry(start, reason)])
-        return self._walk(start, {pattern})
+            return iter([Entry(start, self._relative(start), reason)])
+        return self._walk(start, self._relative(start), {pattern})
 
-    def _walk(self, folder: Path, patterns: set[Pattern]) -> Iterator[Entry]:
+    def _walk(self, folder: Path, prefix: str, patterns: set[Pattern]) -> Iterator[Entry]:
         try:
-            names = sorted(os.listdir(folder))  # noqa: PTH208
+            items = _listed(folder)
         except OSError:
-            yield self._entry(folder, "unreadable")
+            yield Entry(folder, prefix, "unreadable")
             return
-        for name in names:
-            left = {rest for pattern in patterns for rest in _after(pattern, name)}
-            if not left or name in _VERSION_CONTROL:
+        for item in items:
+            is_folder = item.is_dir(follow_symlinks=False)
+            left = {rest for pattern in patterns for rest in _after(pattern, item.name)}
+            if not (() in left or (is_folder and left)):
                 continue
-            is_folder = _is_folder(path := folder / name)
-            if not (is_folder or () in left):
-                continue
-            reason = self._own_reason(path)
-            if is_folder and not reason:
-                yield from self._walk(path, left)
+            entry = self._entry(folder, prefix, item)
+            if is_folder and not entry.left_out:
+                yield from self._walk(entry.path, entry.relative, left)
             else:
-                yield self._entry(path, reason)
+                yield entry
 
-    def _entry(self, path: Path, reason: str | None) -> Entry:
-        relative = "/".join(path.parts[len(self.root.parts) :])
-        return Entry(path, relative + "/" * bool(relative and _is_folder(path)), reason)
+    def _entry(self, folder: Path, prefix: str, item: os.DirEntry[str]) -> Entry:
+        path, is_folder = folder / item.name, item.is_dir(follow_symlinks=False)
+        reason = self._own_reason(path, is_folder, item.is_symlink())
+        return Entry(path, prefix + item.name + "/" * is_folder, reason)
 
-    def _own_reason(self, path: Path) -> str | None:
+    def _relative(self, path: Path) -> str:
+        if path == self.root:
+            return ""
+        return path.relative_to(self.root).as_posix() + "/" * _is_folder(path)
+
+    def _own_reason(self, path: Path, is_folder: bool, is_link: bool) -> str | None:
         # On macOS and Windows, `.GIT` opens `.git`.
-        name, is_folder = path.name.lower(), _is_folder(path)
+        name = path.name.lower()
         # A folder called `credentials` or `secrets` is more often a package of code.
         if is_secret_name(name) and (name[0] == "." or not is_folder):
             return SECRET
-        if name in _VERSION_CONTROL | _GENERATED or self._ignore_files.ignores(path, is_folder):
+        if (
+            name in _VERSION_CONTROL
+            or name in _GENERATED
+            or self._ignore_files.ignores(path, is_folder)
+        ):
             return IGNORED
-        if not os.path.islink(path):  # noqa: PTH114
+        if not is_link:
             return None
         # A link is followed only to a file within the root that the model may see anyway.
         target = Path(os.path.realpath(path))
@@ -127,6 +134,13 @@ def describe_left_out(left_out: Iterable[LeftOut]) -> str:
         more = ", …" if len(some) > _NAMES_SHOWN else ""
         parts.append(f"{len(some):,} {reason} ({', '.join(some[:_NAMES_SHOWN])}{more})")
     return ", ".join(parts)
+
+
+def _listed(folder: Path) -> list[os.DirEntry[str]]:
+    """Sorted by name. `.git` and its like are skipped without a word."""
+    with os.scandir(folder) as listing:
+        items = [item for item in listing if item.name not in _VERSION_CONTROL]
+    return sorted(items, key=lambda item: item.name)
 
 
 def _is_folder(path: Path) -> bool:

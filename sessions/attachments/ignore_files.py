@@ -63,9 +63,8 @@ class IgnoreFiles:
 
 def _matches_itself(pattern: "GitIgnoreSpecPattern", relative: str) -> bool:
     """pathspec also matches all that is below a matching folder, and marks that folder's slash."""
-    if not (result := pattern.match_file(relative)):
-        return False
-    return not result.match.lastgroup or result.match.end() == len(relative)
+    found = pattern.regex.finditer(relative) if pattern.regex else ()
+    return any(not each.lastgroup or each.end() == len(relative) for each in found)
 
 
 def _relative(path: Path, folder: Path) -> str:
