@@ -113,7 +113,9 @@ def _read_patterns(path: Path) -> "list[GitIgnoreSpecPattern]":
         raise InputError(problem, "Mend that file, or attach files by name.") from error
     patterns = []
     for line in lines:
+        # For git, `a/**` is what is inside `a`. pathspec would also match `a` itself.
+        spelled_out = re.sub(r"/\*\*(/?)$", r"/**/*\1", line)
         # Git skips a line that is no pattern, too.
         with suppress(ValueError, re.error):
-            patterns.append(GitIgnoreSpecPattern(line))
+            patterns.append(GitIgnoreSpecPattern(spelled_out))
     return [each for each in patterns if each.include is not None]

@@ -61,7 +61,11 @@ def test_a_folder_keeps_paths_in_order_and_says_what_it_left_out(here):
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git to compare with")
 def test_a_folder_within_a_repository_is_what_git_sees(here, monkeypatch):
     rules = "*.log\n!keep.log\n/src/gen\n**/tmp/*\n!**/tmp/a\ncache/\n!cache/x\n\\#*\n!\nsp \n"
+    rules += "all/\n!all/**\nsome/**\n!some/a\n"
     paths = [
+        "all/a",
+        "some/a",
+        "some/b",
         "a.log",
         "keep.log",
         "gen/a",
