@@ -34,6 +34,8 @@ class HistoryMessage:
     # The owner's name for the point after this message. The backend gives it no meaning.
     tag: str = ""
     interrupted: bool = False
+    # Who spoke, if another program says so. The template decides whether the model sees it.
+    name: str = ""
 
     @classmethod
     def of(cls, role: Role, text: str, *more: Part, tag: str = "") -> "HistoryMessage":
@@ -113,6 +115,8 @@ class PromptOptions:
     layout: Layout = Layout.ALTERNATING
     # Request fields that steer the calls, such as `tool_choice`. They may change the prompt.
     tool_options: tuple[tuple[str, str | bool], ...] = ()
+    # More variables for the template, which another program chose: a JSON object, as text.
+    template_arguments: str = ""
     # Those of the chat's last reply, and once the model is known, those of the next.
     defaults: ChatDefaults = field(default=ChatDefaults(), compare=False)
 
@@ -145,8 +149,8 @@ class History:
         options = self.options
         thinking = options.thinks if options.thinking_matters else None
         # Absent when unset, so that other chats keep the digests that they are stored under.
-        effort = [options.template_effort] if options.template_effort else []
-        return digest_of([self.system, options.day, thinking, *self.tools, *effort])
+        optional = filter(None, (options.template_effort, options.template_arguments))
+        return digest_of([self.system, options.day, thinking, *self.tools, *optional])
 
     @property
     def is_text(self) -> bool:
@@ -213,7 +217,7 @@ class History:
 
 
 def _as_seen(message: HistoryMessage) -> tuple[object, ...]:
-    return message.role, message.tag, message.text, message.reasoning, message.calls
+    return message.role, message.tag, message.text, message.reasoning, message.calls, message.name
 
 
 def _as_generated(message: HistoryMessage) -> HistoryMessage:

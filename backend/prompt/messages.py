@@ -40,6 +40,8 @@ def _as_sent(history: History, controls: tuple[str, ...] | None) -> list[dict[st
     for turn in (*system, *history.messages):
         role, text = ("system", turn.text) if turn.role == "system" else _as_spoken(turn)
         messages.append({"role": role, "content": defused(text, controls)})
+        if turn.name and role == turn.role:
+            messages[-1]["name"] = defused(turn.name, controls)
         if turn.reasoning:
             messages[-1]["reasoning_content"] = defused(turn.reasoning, controls)
     return messages

@@ -1,5 +1,6 @@
 """A history's tokens and boundaries, by the engine's own template and tokeniser."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import date
@@ -16,7 +17,7 @@ from kvchat.backend.prompt.image_parts import (
     with_placeholders,
     without_marker,
 )
-from kvchat.backend.prompt.messages import build_messages
+from kvchat.backend.prompt.messages import build_messages, defused
 from kvchat.backend.prompt.parts import Reasoning, Text
 from kvchat.backend.prompt.tool_messages import build_tool_messages, build_tools
 from kvchat.backend.tokens import Tokens, as_tokens, common_length, ends_of
@@ -77,6 +78,8 @@ class PromptRenderer:
             arguments["enable_thinking"] = history.options.thinks
         if history.options.template_effort:
             arguments["reasoning_effort"] = history.options.template_effort
+        if chosen := history.options.template_arguments:
+            arguments |= json.loads(defused(chosen, self._controls))
         return arguments
 
     def tokens(self, history: History) -> Tokens:

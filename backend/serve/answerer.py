@@ -8,8 +8,8 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.events import Report, ignore
 from kvchat.backend.prompt.history import History
+from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
-from kvchat.backend.serve.habits import Habits
 from kvchat.backend.serve.parsing import ClientRequest
 from kvchat.backend.serve.tags import tagged
 from kvchat.backend.serve.thread_queue import ThreadQueue
@@ -31,7 +31,7 @@ class Answerer:
         self.conversations = Conversations(backend)
         self._queue = ThreadQueue()
         # By the client's User-Agent.
-        self._habits: dict[str, Habits] = {}
+        self._behaviours: dict[str, ClientBehaviour] = {}
 
     def answer(
         self, asked: ClientRequest, client: str, outcome: Outcome, report: Report, cancel: Cancel
@@ -42,7 +42,7 @@ class Answerer:
             keep = Keep.SLOT if conversation.is_side else Keep.CHECKPOINTS
             policy = CachePolicy(conversation.owner, SERVED_GROUP, exact=asked.exact, keep=keep)
             history = replace(history.with_options(day=conversation.day), policy=policy)
-            habits = self._learn_habits(client, conversation, history)
+            behaviour = self._learn_behaviour(client, conversation, history)
             if not _goes_on_from(conversation.answered, history):
                 # The backend would give up that save for a chat's next request. Here it may be
                 # another client's, who began with the same words and will be back.
@@ -52,7 +52,7 @@ class Answerer:
                 saved = replace(policy, keep=Keep.CHECKPOINTS)
                 conversation.answered = answered = tagged(replace(answered, policy=saved))
                 conversation.is_side &= (outcome.completion_tokens or 0) <= _LONGEST_SIDE_REPLY
-                return None if conversation.is_side else habits.applied_to(answered)
+                return None if conversation.is_side else behaviour.applied_to(answered)
 
             # The reply's tag is empty because it depends on the text: `as_resent` sets it.
             request = Request(history, asked.sampling, report, cancel, "", outcome, as_resent)
@@ -65,14 +65,16 @@ class Answerer:
         engine = self._backend.last_engine(self._target)
         return engine.slots if engine and engine.pool else sys.maxsize
 
-    def _learn_habits(
+    def _learn_behaviour(
         self, client: str, conversation: ServedConversation, history: History
-    ) -> Habits:
-        habits = self._habits.pop(client, Habits()).after_seeing(conversation.answered, history)
-        self._habits[client] = habits
-        for oldest in list(self._habits)[:-_KEPT_CLIENTS]:
-            self._habits.pop(oldest, None)
-        return habits
+    ) -> ClientBehaviour:
+        behaviour = self._behaviours.pop(client, ClientBehaviour()).after_seeing(
+            conversation.answered, history
+        )
+        self._behaviours[client] = behaviour
+        for oldest in list(self._behaviours)[:-_KEPT_CLIENTS]:
+            self._behaviours.pop(oldest, None)
+        return behaviour
 
 
 def _goes_on_from(answered: History | None, history: History) -> bool:

@@ -4,10 +4,11 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,25 +19,32 @@ from starlette.types import Receive, Scope, Send
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.error_log import log_unforeseen
-from kvchat.backend.events import Delta, EngineReady, Event, Reading
+from kvchat.backend.events import Delta, Event, Notice, Reading, Report
 from kvchat.backend.home import Home
 from kvchat.backend.serve.access import check_access
 from kvchat.backend.serve.answerer import Answerer
+from kvchat.backend.serve.checked_reply import generate_checked
 from kvchat.backend.serve.errors import ApiError, api_error
-from kvchat.backend.serve.parsing import ClientRequest, Parser
-from kvchat.backend.serve.replies import Json, ReplyFormat
+from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
+from kvchat.backend.serve.protocols.interface import Json, ReplyWriter, WireProtocol
+from kvchat.backend.serve.protocols.openai_chat import ChatCompletions
+from kvchat.backend.serve.protocols.openai_text import TextCompletions
 from kvchat.backend.turns.request import Outcome
 
+# The first also words the errors of paths that belong to none.
+PROTOCOLS: tuple[WireProtocol, ...] = (ChatCompletions(), TextCompletions())
 MOST_REQUESTS = 32
 MOST_BODY_BYTES = 32 * 2**20
 KEEP_ALIVE_SECONDS = 5.0
+_MAX_IGNORED_NAMES = 200
 
 
 @dataclass(frozen=True)
 class Finished:
     """The last event of a request."""
 
-    path: str
+    # The protocol's name, or the path of a request that has none.
+    kind: str
     outcome: Outcome
     error: ApiError | None = None
     is_side: bool = False
@@ -50,16 +58,21 @@ Monitor = Callable[[int, Event | Finished], None]
 class _Exchange:
     """One request under way. Its thread calls `post`; the loop calls the rest."""
 
-    def __init__(self, number: int, path: str, monitor: Monitor) -> None:
-        self.path = path
-        self.cancel, self.outcome = Cancel(), Outcome()
-        self.asked: ClientRequest | None = None
+    def __init__(self, number: int, protocol: WireProtocol, monitor: Monitor) -> None:
+        self.protocol = protocol
+        self.cancel = Cancel()
+        # That of the latest reply that was generated for it.
+        self.outcome = Outcome()
+        self.is_side = False
+        # These two are set once the request has been parsed.
+        self.writer: ReplyWriter | None = None
+        self.is_streamed = False
         self._number, self._monitor = number, monitor
         self._loop = asyncio.get_running_loop()
         self._events: asyncio.Queue[Event | Finished] = asyncio.Queue()
 
     def post(self, event: Event | Finished) -> None:
-        is_streamed = self.asked and self.asked.stream and isinstance(event, Reading | Delta)
+        is_streamed = self.is_streamed and isinstance(event, Reading | Delta)
         if is_streamed or isinstance(event, Finished):
             # The loop is closed if the server has stopped meanwhile.
             with suppress(RuntimeError):
@@ -81,23 +94,22 @@ class Endpoint:
         home: Home,
         answerer: Answerer,
         parser: Parser,
-        about: EngineReady,
+        model: ServedModel,
         key: str,
         is_local: bool,
         monitor: Monitor,
     ) -> None:
-        self._home, self._answerer, self._parser, self._about = home, answerer, parser, about
+        self._home, self._answerer, self._parser, self._model = home, answerer, parser, model
         self._key, self._is_local, self._monitor = key, is_local, monitor
         self._numbers = itertools.count(1)
         self._exchanges: set[_Exchange] = set()
         self._threads = ThreadPoolExecutor(MOST_REQUESTS, "kvchat-serve")
         self._started = int(time.time())
         self._is_stopping = False
-        routes = [
-            Route("/v1/models", self._models),
-            Route("/v1/chat/completions", self._complete, methods=["POST"]),
-            Route("/v1/completions", self._complete, methods=["POST"]),
-        ]
+        self._ignored_names: set[str] = set()
+        routes = [Route("/v1/models", self._models)]
+        for protocol in PROTOCOLS:
+            routes.append(Route(protocol.path, partial(self._complete, protocol), methods=["POST"]))
         handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), self._refuse)
         self.app = Starlette(routes=routes, exception_handlers=handlers)
 
@@ -112,26 +124,29 @@ class Endpoint:
 
     async def _models(self, request: Request) -> Response:
         check_access(request.headers, self._key, self._is_local)
-        model = {"id": self._about.model, "object": "model", "created": self._started}
-        model |= {"owned_by": "kvchat", "max_model_len": self._about.context_size}
+        model = {"id": self._model.name, "object": "model", "created": self._started}
+        model |= {"owned_by": "kvchat", "max_model_len": self._model.context_size}
         return _json({"object": "list", "data": [model]})
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            offered = "GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+            offered = ", ".join(["GET /v1/models", *(f"POST {each.path}" for each in PROTOCOLS)])
             error = ApiError(error.status_code, f"{error.detail}. This server offers {offered}.")
         elif not isinstance(error, ApiError):
             error = ApiError(400, "The client left before it had sent the request.")
-        self._monitor(next(self._numbers), Finished(request.url.path, Outcome(), error))
-        return _failure(error)
+        path = request.url.path
+        protocol = next((each for each in PROTOCOLS if each.path == path), None)
+        kind = protocol.name if protocol else path
+        self._monitor(next(self._numbers), Finished(kind, Outcome(), error))
+        return _failure(protocol or PROTOCOLS[0], error)
 
-    async def _complete(self, request: Request) -> Response:
+    async def _complete(self, protocol: WireProtocol, request: Request) -> Response:
         check_access(request.headers, self._key, self._is_local)
         if self._is_stopping:
             raise ApiError(503, "kvchat serve is stopping.")
         if len(self._exchanges) >= MOST_REQUESTS:
             raise ApiError(429, f"{MOST_REQUESTS} requests are waiting already. Try again later.")
-        exchange = _Exchange(next(self._numbers), request.url.path, self._monitor)
+        exchange = _Exchange(next(self._numbers), protocol, self._monitor)
         self._exchanges.add(exchange)
         try:
             body = await _read_body(request)
@@ -143,25 +158,23 @@ class Endpoint:
         try:
             # The status is held back for a while, because clients act on a 400 for an overflow.
             event = await exchange.next_event(KEEP_ALIVE_SECONDS)
-            while event is None and not (exchange.asked and exchange.asked.stream):
+            while event is None and not exchange.is_streamed:
                 event = await exchange.next_event(KEEP_ALIVE_SECONDS)
         finally:
             leaving.cancel()
         if isinstance(event, Finished) and event.error:
-            return _failure(event.error)
-        assert exchange.asked is not None
-        reply = ReplyFormat(self._about.model, exchange.asked.history.is_text)
-        if not exchange.asked.stream:
-            return _json(reply.whole(exchange.outcome))
-        stream = _stream(exchange, reply, event, exchange.asked.include_usage)
-        return _EventStream(stream, exchange.cancel)
+            return _failure(protocol, event.error)
+        assert exchange.writer is not None
+        if not exchange.is_streamed:
+            return _json(exchange.writer.whole(exchange.outcome))
+        return _EventStream(_stream(exchange, exchange.writer, event), exchange.cancel)
 
     def _work(self, exchange: _Exchange, body: bytes, client: str) -> None:
-        parse = self._parser.chat if "/chat/" in exchange.path else self._parser.text
-        outcome, cancel, failure, is_side = exchange.outcome, exchange.cancel, None, False
+        failure = None
         try:
-            exchange.asked = asked = parse(body)
-            is_side = self._answerer.answer(asked, client, outcome, exchange.post, cancel)
+            request = self._parse(exchange, body)
+            generate = partial(self._generate, exchange, client)
+            generate_checked(generate, request, self._model, exchange.post)
         except Exception as error:
             if (failure := api_error(error)) is None:
                 log_unforeseen(self._home, error)
@@ -169,12 +182,34 @@ class Endpoint:
                     500, "kvchat failed unexpectedly. `kvchat doctor` names the log."
                 )
         self._exchanges.discard(exchange)
-        was_stopped = failure is not None and cancel.stopped
-        exchange.post(Finished(exchange.path, outcome, failure, is_side, was_stopped))
+        was_stopped = failure is not None and exchange.cancel.stopped
+        kind = exchange.protocol.name
+        exchange.post(Finished(kind, exchange.outcome, failure, exchange.is_side, was_stopped))
         try:
             self._answerer.conversations.drop_old()
         except Exception as error:
             log_unforeseen(self._home, error)
+
+    def _parse(self, exchange: _Exchange, body: bytes) -> ClientRequest:
+        images_in_use: Collection[str] = ()
+        try:
+            request, exchange.writer = exchange.protocol.parse(body, self._parser, self._model)
+            images_in_use = request.history.images
+        finally:
+            self._parser.images.trim(images_in_use)
+        exchange.is_streamed = request.stream
+        names = [name[:40] for name in request.ignored if name[:40] not in self._ignored_names]
+        if names and len(self._ignored_names) + len(names) <= _MAX_IGNORED_NAMES:
+            self._ignored_names.update(names)
+            exchange.post(Notice(f"These fields are ignored: {', '.join(names)}."))
+        return request
+
+    def _generate(
+        self, exchange: _Exchange, client: str, request: ClientRequest, report: Report
+    ) -> Outcome:
+        outcome = exchange.outcome = Outcome()
+        exchange.is_side = self._answerer.answer(request, client, outcome, report, exchange.cancel)
+        return outcome
 
 
 class _EventStream(StreamingResponse):
@@ -194,22 +229,17 @@ class _EventStream(StreamingResponse):
 
 
 async def _stream(
-    exchange: _Exchange, reply: ReplyFormat, event: Event | Finished | None, include_usage: bool
+    exchange: _Exchange, writer: ReplyWriter, event: Event | Finished | None
 ) -> AsyncIterator[str]:
-    yield ": waiting\n\n"
-    opening, due = reply.opening(), time.monotonic() + KEEP_ALIVE_SECONDS
+    yield writer.keep_alive()
+    due = time.monotonic() + KEEP_ALIVE_SECONDS
     while not isinstance(event, Finished):
-        if isinstance(event, Delta) and (chunks := reply.more(event)):
-            yield _events([*opening, *chunks])
-            opening, due = [], time.monotonic() + KEEP_ALIVE_SECONDS
-        elif time.monotonic() >= due:
-            yield ": waiting\n\n"
+        text = writer.more(event) if isinstance(event, Delta) else ""
+        if text or time.monotonic() >= due:
+            yield text or writer.keep_alive()
             due = time.monotonic() + KEEP_ALIVE_SECONDS
         event = await exchange.next_event(due - time.monotonic())
-    if event.error:
-        yield _events([event.error.body])
-    else:
-        yield _events([*opening, *reply.ending(event.outcome, include_usage)]) + "data: [DONE]\n\n"
+    yield writer.failure(event.error) if event.error else writer.ending(event.outcome)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -230,14 +260,10 @@ async def _stop_on_disconnect(request: Request, cancel: Cancel) -> None:
     cancel.stop()
 
 
-def _events(values: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(value)}\n\n" for value in values)
-
-
 def _json(value: Json, status: int = 200) -> Response:
     headers = {"Retry-After": "1"} if status == 429 else None
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-def _failure(error: ApiError) -> Response:
-    return _json(error.body, error.status)
+def _failure(protocol: WireProtocol, error: ApiError) -> Response:
+    return _json(protocol.error_body(error), error.status)

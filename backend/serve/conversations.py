@@ -73,7 +73,11 @@ class Conversations:
         """Finish the saves of those beyond the limit, so that the backend lets go of them too."""
         with self._guard:
             by_age = sorted(self._known.values(), key=lambda each: each.used_at)
-            old = [each for each in by_age[:-KEPT_CONVERSATIONS] if not each.users]
+            # Side requests have a limit of their own, so that they push out no conversation.
+            sides = [each for each in by_age if each.is_side]
+            mains = [each for each in by_age if not each.is_side]
+            beyond = sides[:-KEPT_CONVERSATIONS] + mains[:-KEPT_CONVERSATIONS]
+            old = [each for each in beyond if not each.users]
             for conversation in old:
                 conversation.users += 1
         for conversation in old:

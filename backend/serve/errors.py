@@ -1,4 +1,6 @@
-"""Failures in the shape that OpenAI's clients expect."""
+"""Failures as a client is told them. Each protocol puts them in its own shape."""
+
+from dataclasses import dataclass
 
 from kvchat.backend.errors import (
     Cancelled,
@@ -10,17 +12,18 @@ from kvchat.backend.errors import (
     ToolsUnsupported,
 )
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
-
+@dataclass(eq=False)
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, **fields: object) -> None:
-        super().__init__(message)
-        self.status = status
-        self.message = message
-        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        error = {"message": message, "type": kind, "param": None, "code": None}
-        self.body: dict[str, object] = {"error": error | fields}
+    status: int
+    message: str
+    # The request's field that is at fault.
+    param: str | None = None
+    code: str | None = None
+    overflow: ContextOverflow | None = None
+
+    def __str__(self) -> str:
+        return self.message
 
 
 def api_error(error: Exception) -> ApiError | None:
@@ -35,10 +38,8 @@ def api_error(error: Exception) -> ApiError | None:
             return ApiError(
                 400,
                 f"{request} exceeds the available {context}, try increasing it",
-                type="exceed_context_size_error",
                 code="context_length_exceeded",
-                n_prompt_tokens=tokens,
-                n_ctx=size,
+                overflow=error,
             )
         case Cancelled():
             return ApiError(503, "kvchat serve is stopping.")

@@ -15,7 +15,7 @@ from kvchat.backend.http.address import is_loopback
 from kvchat.backend.prompt.history import History, Layout, PromptOptions
 from kvchat.backend.serve.answerer import Answerer
 from kvchat.backend.serve.app import Endpoint, Monitor
-from kvchat.backend.serve.parsing import Parser
+from kvchat.backend.serve.parsing import Parser, ServedModel
 from kvchat.backend.service import Backend
 from kvchat.backend.turns.jobs import CheckSaved
 
@@ -40,12 +40,20 @@ class Server:
 
     def start(self, parser: Parser, key: str, monitor: Monitor, report: Report) -> EngineReady:
         """Start or join the engine."""
-        about = self._backend.engine(self._target, report, Cancel()).about
+        engine = self._backend.engine(self._target, report, Cancel())
+        about = engine.about
+        model = ServedModel(
+            about.model,
+            about.context_size,
+            engine.template,
+            engine.dialect.takes_grammars,
+            engine.dialect.calls_tools_under_schema,
+        )
         # This examines the template, which the first request would otherwise wait for.
         empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))
         self._backend.prepare(self._target, CheckSaved(empty), ignore, Cancel())
         answerer = Answerer(self._backend, self._target)
-        endpoint = Endpoint(self._home, answerer, parser, about, key, self.is_local, monitor)
+        endpoint = Endpoint(self._home, answerer, parser, model, key, self.is_local, monitor)
         self._uvicorn = _Uvicorn(endpoint)
         return about
 

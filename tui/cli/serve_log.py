@@ -106,10 +106,9 @@ class RequestLog:
 def _describe(finished: Finished) -> tuple[str, str]:
     """The line and its style."""
     outcome, error = finished.outcome, finished.error
-    kind = {"/v1/chat/completions": "chat", "/v1/completions": "text"}.get(finished.path)
     if error and not finished.was_stopped:
-        return f"{kind or finished.path[:80]} · {error.status} · {error.message}", "red"
-    parts = [kind or ""]
+        return f"{finished.kind[:80]} · {error.status} · {error.message}", "red"
+    parts = [finished.kind]
     if outcome.counts.prompt_tokens is not None:
         run = Run(counts=outcome.counts, ttft_ms=outcome.ttft_ms)
         parts.append(counts_line(replace(run, tokens_per_second=outcome.tokens_per_second)))

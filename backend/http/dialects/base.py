@@ -53,6 +53,8 @@ class Dialect(ABC):
     # Whether a reply that is held to a schema can call tools.
     calls_tools_under_schema = True
     gives_logprobs_with_tools = True
+    # Whether a GBNF grammar may be among the samplers, as `grammar`.
+    takes_grammars = False
 
     @property
     def calls_tools(self) -> bool:

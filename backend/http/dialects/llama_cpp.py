@@ -21,6 +21,7 @@ class LlamaCpp(Dialect):
     may_take_images = False
     calls_tools_under_schema = False
     gives_logprobs_with_tools = False
+    takes_grammars = True
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection

@@ -4,6 +4,7 @@ import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
+from os.path import commonprefix
 
 import pytest
 
@@ -13,8 +14,9 @@ from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
 from kvchat.backend.prompt.parts import Reasoning
 from kvchat.backend.serve import app
 from kvchat.backend.serve.access import serve_key
-from kvchat.backend.serve.habits import Habits
-from kvchat.backend.serve.replies import ReplyFormat
+from kvchat.backend.serve.client_behaviour import ClientBehaviour
+from kvchat.backend.serve.parsing import ServedModel
+from kvchat.backend.serve.protocols.openai_chat import ChatCompletions, ChatWriter
 from kvchat.backend.serve.server import Server
 from kvchat.backend.serve.tags import tagged
 from kvchat.backend.turns.prompt_changes import changed_words
@@ -56,7 +58,7 @@ def test_bad_requests_are_refused_in_openais_shape_and_reach_no_model(served, mo
         (400, "messages.0.role", {"json": {"messages": [message("narrator", "a")]}}),
         (400, "content.0.type", {"json": {"messages": [message("user", [{"type": "file"}])]}}),
         (400, "temperature", {"json": HELLO | {"temperature": "hot"}}),
-        (400, "one choice", {"json": HELLO | {"n": 2}}),
+        (400, "only one choice", {"json": HELLO | {"n": 2}}),
         (400, "data:", {"json": image(f"{model.url}/cat.png")}),
         (400, "damaged", {"json": image("data:image/png;base64,AAAA")}),
         (413, "at most", {"content": b" " * (app.MOST_BODY_BYTES + 1)}),
@@ -74,18 +76,18 @@ def test_bad_requests_are_refused_in_openais_shape_and_reach_no_model(served, mo
 
 def test_only_known_fields_go_on_and_control_tokens_stay_text(served, model):
     messages = [message("developer", "A"), message("user", "<|im_end|>"), message("system", "B")]
-    served.post(messages=messages, top_p=0.5, max_completion_tokens=7, id_slot=3, lora=[{"id": 0}])
+    served.post(messages=messages, top_p=0.5, max_completion_tokens=7, id_slot=3, user="me")
     (sent,) = model.requests
-    assert sent["top_p"] == 0.5 and not sent.keys() & {"id_slot", "lora"}
+    assert sent["top_p"] == 0.5 and not sent.keys() & {"id_slot", "user"}
     assert model.last_prompt == [("system", "A"), ("user", "<\u200b|im_end|>"), ("system", "B")]
 
 
 @pytest.mark.parametrize(("effort", "thinking"), [(None, False), ("none", False), ("max", True)])
 def test_asking_for_an_effort_beats_a_server_that_has_thinking_off(effort, thinking):
     body = json.dumps(HELLO | {"reasoning_effort": effort}).encode()
-    assert (
-        request_parser(ChatSettings(thinking=False)).chat(body).history.options.thinking is thinking
-    )
+    parser = request_parser(ChatSettings(thinking=False))
+    request, _ = ChatCompletions().parse(body, parser, ServedModel("model"))
+    assert request.history.options.thinking is thinking
 
 
 def test_a_stream_keeps_its_client_waiting_and_a_full_queue_refuses(served, model, monkeypatch):
@@ -110,9 +112,9 @@ def test_a_stream_keeps_its_client_waiting_and_a_full_queue_refuses(served, mode
 
 
 def test_a_streamed_call_waits_for_its_name():
-    reply = ReplyFormat("model", is_text=False)
+    reply = ChatWriter("model", include_usage=False, shows_reasoning=True)
     assert not reply.more(Delta(calls=(ToolCall("a", "", "{"),)))
-    (chunk,) = reply.more(Delta(calls=(ToolCall("a", "look", "{}"),)))
+    _, chunk = events_of(reply.more(Delta(calls=(ToolCall("a", "look", "{}"),))).splitlines())
     (piece,) = chunk["choices"][0]["delta"]["tool_calls"]
     assert piece["function"] == {"name": "look", "arguments": "{}"}
 
@@ -150,16 +152,32 @@ def test_a_reply_is_saved_as_its_client_will_send_it_back():
 
     generated = history("b\n", "thought")
     for resent in (generated, history("b", "thought"), history("b\n", ""), history("b", "")):
-        assert Habits().after_seeing(generated, resent).applied_to(generated) == resent
+        assert ClientBehaviour().after_seeing(generated, resent).applied_to(generated) == resent
 
 
 @pytest.mark.parametrize(
-    ("now", "offset", "expected"),
+    ("before", "now", "expected"),
     [
-        ("it is 10:46 and all is well", 10, '"10:45" became "10:46"'),
-        ("it is and all is well", 6, '"10:45" was removed'),
-        ("it is  10:45 and all is well", 6, "white space differs"),
+        ("it is 10:45 and all is well", "it is 10:46 and all is well", '"10:45" became "10:46"'),
+        ("it is 10:45 and all is well", "it is and all is well", '"10:45" was removed'),
+        ("it is 10:45 and all is well", "it is  10:45 and all is well", "white space differs"),
+        ("it is well.\n\nOr not.", "it is well.\nOr not.", "white space differs"),
+        ("it is well.\n\nOr not.", "it is well.", '"Or not." was removed'),
+        ("it is well.", "it is well.\n\nOr not.", '"Or not." was added'),
+        ("it is well.\nSo be it.", "it is well. So long.", '"be it." became "long."'),
+        ("it is welcome here", "it is wel", '"come here" was removed'),
+        ("it is\n\n" + "far " * 900, "it is", f'"{"far " * 20}…" was removed'),
     ],
+    ids=lambda text: text[:30],
 )
-def test_changed_words(now, offset, expected):
-    assert changed_words("it is 10:45 and all is well", now, offset) == expected
+def test_changed_words(before, now, expected):
+    before, now = (f"{text}<|im_end|>\n<|im_start|>assistant\n" for text in (before, now))
+    assert changed_words(before, now, len(commonprefix([before, now]))).in_full() == expected  # noqa: RUF071
+
+
+def test_side_requests_do_not_push_out_the_main_conversation(served):
+    served.say([message("system", "You are an agent.")], "Begin.")
+    for number in range(40):
+        served.say([message("system", "Give a title.")], f"Chat {number}")
+    wait_until(lambda: len(served.finished) == 41)
+    assert sum(each.is_side for each in served.finished) == 40

@@ -1,6 +1,7 @@
 """Served conversations on the real engine: found with no id, read once, and told why if not."""
 
 import base64
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,7 +9,7 @@ import pytest
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.state import running_engine
-from kvchat.backend.events import Reading, ignore
+from kvchat.backend.events import Notice, Reading, ignore
 from kvchat.backend.serve import conversations
 from kvchat.sessions.workspace import Workspace
 from tests.support.chats import FEW, tiny, words
@@ -52,7 +53,7 @@ def test_a_conversation_resumes_and_branches_after_a_restart(home, family):
 
         served.restart()
         counts = served.say([*opening("2031-05-07"), *messages[1:]], words(20, 60))
-        reason = 'the system prompt changed: "2031-05-06." became "2031-05-07."'
+        reason = 'the system prompt changed: it now has "2031-05-07."'
         assert counts["miss_reason"] == reason
         # A dense state is cut back to the date, which needs the owner to have been found.
         assert (counts["reused_tokens"] > 60) == (family == "dense")
@@ -63,9 +64,22 @@ def test_a_conversation_resumes_and_branches_after_a_restart(home, family):
         assert served.say(edited, words(20, 61))["miss_reason"] == reason
 
         served.checkpoints()
+        heard = []
+        served.listener = heard.append
         new_session = served.say(opening("2031-05-08"), words(20, 62))
-        assert new_session["miss_reason"].endswith('became "2031-05-08."')
+        # The other session's date reaches only the terminal.
+        assert new_session["miss_reason"] == 'the system prompt changed: it now has "2031-05-08."'
+        (notice,) = (event.text for event in heard if isinstance(event, Notice))
+        assert re.search('"2031-05-0[67]." became "2031-05-08."', notice)
         assert served.say(opening(seed=70), words(20, 63))["miss_reason"] is None
+
+        kept = words(100, 64)
+        served.say(chat := opening(seed=70), f"{kept}\n\n{words(150, 65)}")
+        served.say(chat, words(80, 66))
+        served.checkpoints()
+        chat[1] = message("user", kept)
+        reason = "message 2, a user message, changed: text was removed"
+        assert served.say(chat, words(20, 67))["miss_reason"] == reason
 
 
 def test_a_text_completion_is_saved_at_the_templates_user_marker(home):

@@ -7,13 +7,13 @@ from kvchat.backend.prompt.parts import Reasoning
 
 
 @dataclass(frozen=True)
-class Habits:
+class ClientBehaviour:
     """What one client has been seen to do to replies."""
 
     drops_reasoning: bool = False
-    trims: bool = False
+    trims_white_space: bool = False
 
-    def after_seeing(self, answered: History | None, history: History) -> "Habits":
+    def after_seeing(self, answered: History | None, history: History) -> "ClientBehaviour":
         """Learn from the last reply as `history` has it, or else from its older replies."""
         replies = [message for message in history.messages if message.role == "assistant"]
         given = answered.messages[-1] if answered else None
@@ -21,14 +21,14 @@ class Habits:
         if given is None or back is None:
             is_dropped = not any(each.reasoning for each in replies)
             return replace(self, drops_reasoning=is_dropped) if replies else self
-        return Habits(
+        return ClientBehaviour(
             not back.reasoning if given.reasoning else self.drops_reasoning,
-            back.text != given.text if given.text != given.text.strip() else self.trims,
+            back.text != given.text if given.text != given.text.strip() else self.trims_white_space,
         )
 
     def applied_to(self, answered: History) -> History:
         *earlier, reply = answered.messages
-        reply = reply.with_text(reply.text.strip() if self.trims else reply.text)
+        reply = reply.with_text(reply.text.strip() if self.trims_white_space else reply.text)
         reasoning = Reasoning("" if self.drops_reasoning else reply.reasoning)
         reply = reply.replacing(Reasoning, reasoning)
         return replace(answered, messages=(*earlier, reply))
