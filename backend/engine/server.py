@@ -321,7 +321,7 @@ def _as_ollama(
             raise
         # The model may be pulled before the next turn, which must then not go through /v1.
         return None, False
-    return model and Ollama(connection, model, target.ctx_size), True
+    return (Ollama(connection, model, target.ctx_size) if model else None), True
 
 
 def _uncached(
