@@ -57,7 +57,9 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.controller: ChatController | None = None
         self.jobs = JobRunner(self, self.redraw, self.show_error)
         self.transcript = Transcript()
-        self.editor = Editor(self._on_enter, lambda before: suggest(self.controller, before))
+        self.editor = Editor(
+            self._send_unless_pasted, lambda before: suggest(self.controller, before)
+        )
         # What was sent before the chat had loaded.
         self.sent_early: list[str] = []
         self._panels = {name: Panel(name) for name in ("header", "rule", "tray", "meter")}
@@ -273,7 +275,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
                 controller.composer.read_ahead()
                 controller.save_drafts()
 
-    def _on_enter(self) -> None:
+    def _send_unless_pasted(self) -> None:
         """Send the editor's text, unless it is a command and its Enter may have been pasted."""
         if self.editor.may_be_pasting:
             if self.controller and self.controller.composer.shell_command is not None:

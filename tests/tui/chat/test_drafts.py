@@ -4,6 +4,7 @@ import io
 
 import pytest
 from PIL import Image
+from textual.events import Enter
 
 from kvchat.sessions import image_attachment
 from kvchat.sessions.attachments import clipboard
@@ -129,3 +130,11 @@ async def test_a_long_text_from_another_editor_still_attaches_what_it_names(star
     async with start() as app:
         await app.say("")
         assert app.path[0] == written and attached(app) == ["a.py"]
+
+
+async def test_the_mouse_entering_the_screen_sends_nothing(start):
+    async with start() as app:
+        app.editor.type("not yet")
+        app.screen.post_message(Enter(app.screen))
+        await app.pilot.pause()
+        assert (app.editor.text, app.path) == ("not yet", [])
