@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count, takewhile
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from kvchat.backend.events import ToolCall
 from kvchat.backend.prompt.history import History, HistoryMessage, Layout, ToolDefinition
@@ -46,49 +46,82 @@ def build_tools(tools: Sequence[ToolDefinition], controls: Controls) -> list[Jso
     return [{"type": "function", "function": _with_texts(each, defuse)} for each in functions]
 
 
+class _Step(NamedTuple):
+    """All that decides how one reply with calls is sent, besides that reply itself."""
+
+    # The messages between the step before and the reply, and the results that follow the reply.
+    before: tuple[HistoryMessage, ...]
+    results: tuple[HistoryMessage, ...]
+    earlier_calls: int
+    system: str
+    layout: Layout
+    controls: Controls
+    parallel: bool
+
+
+class _BuiltStep(NamedTuple):
+    source: _Step
+    messages: list[Json]
+    # An imported result that answers no call stays as text, before the next step.
+    unmatched: tuple[HistoryMessage, ...]
+
+
+# Each request of a long turn holds all the earlier steps, so a step is built once and kept for as
+# long as its reply is in use.
+_built_steps: WeakKeyDictionary[HistoryMessage, _BuiltStep] = WeakKeyDictionary()
+
+
 def build_tool_messages(history: History, controls: Controls, parallel: bool) -> list[Json]:
     """Every call is followed by one result. Without `parallel`, each is a message of its own."""
-    defuse = partial(_as_text, controls=controls)
-    # Mistral's templates take only ids of nine characters.
-    ids = (f"call{number:05}" for number in count(1))
+    system, layout = history.system, history.options.layout
     built: list[Json] = []
-    for plain, step in _split_at_steps(history.messages):
-        built += _plain_messages(history, plain, controls, after_result=bool(built))
-        pairs = [(next(ids), call, result) for call, result in step]
-        for group in [pairs] if parallel and pairs else [[pair] for pair in pairs]:
-            if not built or built[-1]["role"] == "system":
-                built.append({"role": "user", "content": OPENING})
-            if built[-1]["role"] != "assistant":
-                built.append({"role": "assistant", "content": ""})
-            built[-1]["tool_calls"] = [_call(id, call, defuse) for id, call, _ in group]
-            built += [
-                {"role": "tool", "tool_call_id": id, "content": defuse(result) or _EMPTY_RESULT}
-                for id, _, result in group
-            ]
-    return built
-
-
-def _split_at_steps(
-    messages: Sequence[HistoryMessage],
-) -> Iterator[tuple[list[HistoryMessage], list[tuple[ToolCall, str]]]]:
-    """Plain messages up to a reply's text, then that reply's calls with their results."""
     plain: list[HistoryMessage] = []
-    rest = list(reversed(messages))
+    calls = 0
+    rest = list(reversed(history.messages))
     while rest:
         message = rest.pop()
         if message.role != "assistant" or not message.calls:
             plain.append(message)
             continue
-        results = list(takewhile(lambda each: each.role == "tool", reversed(rest)))
-        del rest[len(rest) - len(results) :]
-        # Gemma 4 ends its reasoning with a newline, and its template adds another.
-        reasoning = Reasoning(message.reasoning.removesuffix("\n"))
-        plain.append(message.replacing(ToolCall).replacing(Reasoning, reasoning))
-        yield plain, [(call, _take_result(call, message, results)) for call in message.calls]
-        # An imported result that answers no call stays as text.
-        plain = results
-    if plain or not messages:
-        yield plain, []
+        results = []
+        while rest and rest[-1].role == "tool":
+            results.append(rest.pop())
+        step = _Step(tuple(plain), tuple(results), calls, system, layout, controls, parallel)
+        known = _built_steps.get(message)
+        if known is None or known.source != step:
+            known = _built_steps[message] = _build_step(history, message, step)
+        built += map(dict, known.messages)
+        plain = list(known.unmatched)
+        calls += len(message.calls)
+    if plain or not built:
+        built += _plain_messages(history, plain, controls, after_result=bool(built))
+    return built
+
+
+def _build_step(history: History, reply: HistoryMessage, step: _Step) -> _BuiltStep:
+    defuse = partial(_as_text, controls=step.controls)
+    after_result = step.earlier_calls > 0
+    # Gemma 4 ends its reasoning with a newline, and its template adds another.
+    reasoning = Reasoning(reply.reasoning.removesuffix("\n"))
+    spoken = reply.replacing(ToolCall).replacing(Reasoning, reasoning)
+    built = _plain_messages(history, [*step.before, spoken], step.controls, after_result)
+    if not after_result and (not built or built[-1]["role"] == "system"):
+        built.append({"role": "user", "content": OPENING})
+    results = list(step.results)
+    # Mistral's templates take only ids of nine characters.
+    answered = [
+        (f"call{number:05}", call, _take_result(call, reply, results))
+        for number, call in enumerate(reply.calls, step.earlier_calls + 1)
+    ]
+    for group in [answered] if step.parallel else [[each] for each in answered]:
+        if not built or built[-1]["role"] != "assistant":
+            built.append({"role": "assistant", "content": ""})
+        built[-1]["tool_calls"] = [_call(id, call, defuse) for id, call, _ in group]
+        built += [
+            {"role": "tool", "tool_call_id": id, "content": defuse(result) or _EMPTY_RESULT}
+            for id, _, result in group
+        ]
+    return _BuiltStep(step, built, tuple(results))
 
 
 def _take_result(call: ToolCall, reply: HistoryMessage, results: list[HistoryMessage]) -> str:

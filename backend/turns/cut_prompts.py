@@ -22,6 +22,10 @@ _HTML_TAG = re.compile(r"</?[a-z0-9]{1,10}>")
 _CERTAIN_SHARE = 0.9
 # No server has a smaller context, so a low count for a shorter prompt is no sign of a cut.
 _SMALLEST_CONTEXT = 256
+# Each request repeats the chat's older messages, so their counts are remembered. The key is a
+# text's hash, so that long texts are not kept in memory.
+_known_counts: dict[int, int] = {}
+_MAX_KNOWN_COUNTS = 20_000
 
 
 class PromptCut(ContextOverflow):
@@ -47,6 +51,13 @@ def check_whole_prompt_was_read(read: int, fewest: int) -> None:
 
 def fewest_tokens(messages: Iterable[dict[str, Any]]) -> int:
     """A count that no tokeniser goes below. The messages hold no images."""
-    texts = (_HTML_TAG.sub(" ", message["content"]) for message in messages)
-    count = sum(len(_AT_LEAST_A_TOKEN.findall(text)) for text in texts)
-    return int(count * _CERTAIN_SHARE)
+    return int(sum(_fewest_in(message["content"]) for message in messages) * _CERTAIN_SHARE)
+
+
+def _fewest_in(text: str) -> int:
+    if (count := _known_counts.get(hash(text))) is None:
+        if len(_known_counts) >= _MAX_KNOWN_COUNTS:
+            _known_counts.clear()
+        count = len(_AT_LEAST_A_TOKEN.findall(_HTML_TAG.sub(" ", text)))
+        _known_counts[hash(text)] = count
+    return count

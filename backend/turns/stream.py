@@ -35,7 +35,8 @@ def request_body(engine: Engine, request: Request) -> dict[str, object]:
     if logprobs and history.tools and not dialect.gives_logprobs_with_tools:
         request.report(Notice("This engine gives no log-probabilities in a chat with tools."))
         logprobs = False
-    if sampling.schema is not None and history.tools and not dialect.calls_tools_under_schema:
+    may_call = history.tools and ("tool_choice", "none") not in history.options.tool_options
+    if sampling.schema is not None and may_call and not dialect.calls_tools_under_schema:
         request.report(Notice("A reply that is held to a schema cannot call tools on this engine."))
     request.outcome.template_arguments = renderer.arguments(history)
     replies = (message for message in history.messages if message.role == "assistant")

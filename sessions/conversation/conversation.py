@@ -27,6 +27,7 @@ from kvchat.sessions.chat.steps import is_step, last_result
 from kvchat.sessions.conversation.activities import Activities, ActivityKind
 from kvchat.sessions.conversation.editing import ACTIVE, After, Attachable, ChatEditor, new_message
 from kvchat.sessions.conversation.histories import (
+    MessageConverter,
     build_history,
     context_path,
     estimate_image,
@@ -94,6 +95,7 @@ class Conversation(ChatEditor):
         self.on_overflow: Callable[[ContextOverflow], Shortening | None] | None = None
         # Once set, the chat runs without speculation: drafted tokens have no log-probabilities.
         self.needs_logprobs = False
+        self._converter = MessageConverter()
 
     @property
     def settings(self) -> ChatSettings:
@@ -139,6 +141,13 @@ class Conversation(ChatEditor):
         check_callable("listener", listener)
         turn = self._turn(listener, schema=schema)
         return turn.answer(self.post(text, attachments, after).id)
+
+    def mark_piped(self, message_id: str, length: int) -> None:
+        """Say that the last `length` characters of a message were piped in. It is not stored.
+
+        The state is saved where they begin, so the same instruction is read once for many inputs.
+        """
+        self._converter.piped_lengths[message_id] = length
 
     def reply(
         self, listener: Listener = ignore, logprobs: bool = False, schema: Schema = None
@@ -194,9 +203,11 @@ class Conversation(ChatEditor):
         """Show the model only the latest turns from here on. The rest stay in the tree."""
         return self._turn(listener).shorten("latest", self.resolve(ACTIVE))
 
-    def resume_after_overflow(self, way: Shortening, listener: Listener = ignore) -> None:
-        """Make room, and go on with the turn that raised ContextOverflow."""
-        self._turn(listener).shorten_and_answer(way, self.resolve(ACTIVE))
+    def resume_after_overflow(
+        self, overflow: ContextOverflow, way: Shortening, listener: Listener = ignore
+    ) -> None:
+        """Make room, and go on with the turn that raised `overflow`."""
+        self._turn(listener).recover(overflow, way, self.resolve(ACTIVE))
 
     def replay(
         self,
@@ -337,7 +348,7 @@ class Conversation(ChatEditor):
     def history(self, end: str | None, settings: ChatSettings | None = None) -> History:
         """What the model sees of the branch that ends at message `end`."""
         return build_history(
-            self.chat, settings or self.settings, self.tree, end, self.is_temporary
+            self.chat, settings or self.settings, self.tree, end, self.is_temporary, self._converter
         )
 
     def target(self, settings: ChatSettings | None = None) -> Target:

@@ -18,12 +18,14 @@ from kvchat.backend.prompt.parts import (
     Content,
     File,
     Part,
+    PipedInput,
     Reasoning,
     Text,
     ToolResult,
     stored_think_tags,
 )
 from kvchat.sessions.chat.records import Attachment, Chat, Message
+from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME, ChatTools
 from kvchat.sessions.chat.tree import Tree
 from kvchat.sessions.settings.chat_settings import ChatSettings
@@ -71,8 +73,31 @@ def _labelled(file: Attachment) -> File:
     return File(f'<file name="{file.name}"{line_ends}>\n{file.text}\n</file>')
 
 
+class MessageConverter:
+    """Turns one chat's messages into the backend's, with what only this process knows of them."""
+
+    def __init__(self) -> None:
+        # By message id: how many characters at the end of its text were piped in.
+        self.piped_lengths: dict[str, int] = {}
+        # Each request of a long turn holds all its earlier steps, so a step is converted once.
+        self._steps: dict[str, tuple[Message, HistoryMessage]] = {}
+
+    def __call__(self, message: Message) -> HistoryMessage:
+        if not is_step(message):
+            return history_message(message, self.piped_lengths.get(message.id, 0))
+        known = self._steps.get(message.id)
+        if known is None or not (known[0] is message or known[0] == message):
+            known = self._steps[message.id] = (message, history_message(message))
+        return known[1]
+
+
 def build_history(
-    chat: Chat, settings: ChatSettings, tree: Tree, end: str | None, is_temporary: bool
+    chat: Chat,
+    settings: ChatSettings,
+    tree: Tree,
+    end: str | None,
+    is_temporary: bool,
+    convert: MessageConverter,
 ) -> History:
     path = with_results_as_seen(tree.path(end), chat.tools)
     seen = context_path(path)
@@ -95,12 +120,17 @@ def build_history(
         summary=summary.id if summary else "",
         conditions=conditions,
     )
-    messages = _summarised(path, seen) if summary else tuple(map(history_message, seen))
+    messages = _summarised(path, seen, convert) if summary else tuple(map(convert, seen))
     return History(messages, options, settings.system or "", chat.tools.definitions, policy)
 
 
-def history_message(message: Message) -> HistoryMessage:
-    parts: list[Part] = [*content_parts(message.text, message.attachments), *message.tool_calls]
+def history_message(message: Message, piped_length: int = 0) -> HistoryMessage:
+    """The last `piped_length` characters of the message's text become a part of their own."""
+    parts: list[Part] = [*content_parts(message.text, message.attachments)]
+    if piped_length:
+        typed, piped = message.text[:-piped_length], message.text[-piped_length:]
+        parts[-1:] = [Text(typed), PipedInput(piped)] if typed else [PipedInput(piped)]
+    parts += message.tool_calls
     tags = stored_think_tags(message.run and message.run.settings.get("think_tags"))
     if message.reasoning or tags:
         parts.append(Reasoning(message.reasoning, tags))
@@ -119,7 +149,7 @@ def with_results_as_seen(messages: list[Message], tools: ChatTools) -> list[Mess
     """The messages, with each tool's result as the model gets it."""
     if not (limit := tools.result_limit):
         return messages
-    return [replace(m, text=_cut_result(m, limit)) if m.role == "tool" else m for m in messages]
+    return [_cut_result(each, limit) if each.role == "tool" else each for each in messages]
 
 
 def result_text(result: Message) -> str:
@@ -128,25 +158,27 @@ def result_text(result: Message) -> str:
     return result.text or (UNKNOWN_OUTCOME if is_unfinished else "")
 
 
-def _cut_result(result: Message, limit: int) -> str:
+def _cut_result(result: Message, limit: int) -> Message:
     text = result_text(result)
     if len(text) > limit:
-        return f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
-    return text
+        text = f"{text[:limit]}\n[Cut: these are the first {limit:,} of {len(text):,} characters.]"
+    return result if text == result.text else replace(result, text=text)
 
 
-def _summarised(path: Sequence[Message], seen: Sequence[Message]) -> tuple[HistoryMessage, ...]:
+def _summarised(
+    path: Sequence[Message], seen: Sequence[Message], convert: MessageConverter
+) -> tuple[HistoryMessage, ...]:
     """The summary is an exchange of its own, so that the system prompt's checkpoint still fits."""
     summary, later = seen[0], len(path) - 1 - path.index(seen[0])
     opening = [
         HistoryMessage.of("user", _SUMMARY_OPENING + summary.text, tag="summary"),
         HistoryMessage.of("assistant", _SUMMARY_ANSWER, tag="answer"),
-        *map(history_message, seen[1 : len(seen) - later]),
+        *map(convert, seen[1 : len(seen) - later]),
     ]
     # After a summary the kept messages have another prefix, so their boundaries need other tags.
     retagged = [replace(each, tag=f"{summary.id}/{each.tag}") for each in opening[:-1]]
     retagged.append(replace(opening[-1], tag=summary.id))
-    return (*retagged, *map(history_message, seen[len(seen) - later :]))
+    return (*retagged, *map(convert, seen[len(seen) - later :]))
 
 
 def live_tags(tags: Iterable[str], messages: Iterable[Message]) -> set[str]:

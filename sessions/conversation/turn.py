@@ -76,10 +76,10 @@ class Turn:
         with self._running(end):
             return self._shorten(way, end)[0]
 
-    def shorten_and_answer(self, way: "Shortening", end: str | None) -> None:
+    def recover(self, overflow: ContextOverflow, way: "Shortening", end: str | None) -> None:
         """Make room, and go on with the turn if the branch ends before its answer."""
         with self._running(end):
-            new_end = self._shorten(way, end)[-1]
+            new_end = self._shorten(way, end, overflow.context_size)[-1]
             if self.chat.context_path()[-1].role in ("user", "tool"):
                 self._cleanup.enter_context(self.chat.answering(new_end.id))
                 self._run_steps(new_end.id, None)
@@ -128,7 +128,8 @@ class Turn:
             choose = self.chat.on_overflow if start is None else None
             if choose is None or (way := choose(overflow)) is None:
                 raise
-        new_end = self._shorten(way, end)[-1]
+            context_size = overflow.context_size
+        new_end = self._shorten(way, end, context_size)[-1]
         self._cleanup.enter_context(self.chat.answering(new_end.id))
         return self._reply(new_end.id, None)
 
@@ -162,8 +163,13 @@ class Turn:
 
     # Making room
 
-    def _shorten(self, way: "Shortening", end: str | None) -> list[Message]:
-        """Store a summary, and a copy of any unanswered message below it. Returns those."""
+    def _shorten(
+        self, way: "Shortening", end: str | None, context_size: int | None = None
+    ) -> list[Message]:
+        """Store a summary, and a copy of any unanswered message below it. Returns those.
+
+        `context_size` is what an overflow revealed, which some servers tell in no other way.
+        """
         from kvchat.sessions.conversation.compaction import (
             Summariser,
             leave_out_older,
@@ -182,7 +188,8 @@ class Turn:
             return generate(self._backend, request, self._report_on_summary, self._cancel)
 
         engine = self._backend.engine(self._target, self.listener, self._cancel)
-        model = Summariser(engine.about.context_size, count_tokens, write_summary, self.listener)
+        context_size = context_size or engine.about.context_size
+        model = Summariser(context_size, count_tokens, write_summary, self.listener)
         path = with_results_as_seen(chat.tree.path(end), chat.chat.tools)
         method = summarise_older if way == "compact" else leave_out_older
         added = method(path, chat.history(end, self._settings), model)

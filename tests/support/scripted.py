@@ -111,7 +111,9 @@ class _Handler(BaseHTTPRequestHandler):
                 self._event({"choices": [{"index": 0, "delta": delta}]})
         self.server.last_token_at = time.monotonic()
         self._event({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
-        self._event({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": sent}})
+        # A count that is too low for the prompt would say that the server had cut it.
+        read = max(100, int(self.headers["Content-Length"]) // 2)
+        self._event({"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": sent}})
         self.wfile.write(b"data: [DONE]\n\n")
 
     def _event(self, value):

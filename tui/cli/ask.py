@@ -118,11 +118,12 @@ def ask(
             after = None if at == "root" else at or conversation.chat.active_message_id
             # A wrong id must be found before the pipe is drained, or its text would be lost.
             after = conversation.resolve(after)
-            text = " ".join(words)
-            text = text if no_stdin else inputs.with_piped(text, optional=bool(words or attach))
+            piped = "" if no_stdin else inputs.read_piped(optional=bool(words or attach))
+            text = "\n\n".join(filter(None, [" ".join(words), piped]))
             if not (text.strip() or attach):
                 raise click.UsageError("Give the message as TEXT, or pipe it in.")
             at = conversation.post(text, attachments, after).id
+            conversation.mark_piped(at, len(piped))
         try:
             if materials:
                 conversation.start_engine(printer)

@@ -101,9 +101,9 @@ def read_schema(path: Path | None) -> dict[str, object] | None:
     return checked_schema(schema)
 
 
-def with_piped(text: str, optional: bool) -> str:
+def read_piped(optional: bool) -> str:
     if sys.stdin is None or sys.stdin.isatty() or (optional and not _has_input()):
-        return text
+        return ""
     telling = threading.Timer(_SILENT_SECONDS, note, [_WAITING])
     telling.start()
     try:
@@ -111,7 +111,7 @@ def with_piped(text: str, optional: bool) -> str:
     finally:
         telling.cancel()
     if not raw:
-        return text
+        return ""
     if len(raw) > _MOST_PIPED_BYTES:
         raise KvchatError("The piped input is over the limit of 80 MB.", "Send it in parts.")
     from kvchat.sessions.decoding import decode_exactly
@@ -120,8 +120,7 @@ def with_piped(text: str, optional: bool) -> str:
     piped, encoding, _ = decode_exactly(raw, "The piped input")
     if encoding:
         note(f"The piped input was read as {encoding}.")
-    piped = piped.rstrip("\r\n")
-    return f"{text}\n\n{piped}" if text and piped else text or piped
+    return piped.rstrip("\r\n")
 
 
 def _has_input() -> bool:

@@ -52,7 +52,7 @@ def offer_to_shorten(controller: ChatController) -> None:
             chat.clear_errors()
             controller.composer.edit(controller.target("user"))
         else:
-            resume = partial(conversation.resume_after_overflow, cast("Shortening", way))
+            resume = partial(conversation.resume_after_overflow, overflow, cast("Shortening", way))
             controller.start(resume, "making room")
 
     if len(conversation.context_path()) <= 1:

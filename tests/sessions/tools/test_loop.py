@@ -188,7 +188,7 @@ def test_a_long_result_is_cut_for_the_model_and_stored_whole(chat, server):
 @pytest.mark.parametrize("way", ["keep_latest", "compact"])
 def test_a_turn_that_fills_the_context_goes_on_once_room_is_made(chat, server, way):
     chat.tools.allow("long")
-    chat.configure(ctx_size=2000)
+    chat.configure(ctx_size=1800)
     for _ in range(10):
         server.say(*calls(("long", {"size": 200})))
     with pytest.raises(ContextOverflow):
@@ -200,7 +200,7 @@ def test_a_turn_that_fills_the_context_goes_on_once_room_is_made(chat, server, w
 
 def test_the_request_outlasts_steps_that_are_too_large_to_keep(chat, server):
     chat.tools.allow("long")
-    chat.configure(ctx_size=2000)
+    chat.configure(ctx_size=1800)
     chat.post("Count the words")
     for _ in range(2):
         server.say(*calls(*[("long", {"size": 200})] * 10))
@@ -322,7 +322,7 @@ def test_ask_makes_room_as_often_as_a_turn_needs(server, tmp_path, monkeypatch):
     (tmp_path / "a.txt").write_text("word " * 300)
     for _ in range(14):
         server.say(*calls(("read_file", {"path": "a.txt"})))
-    flags = ("--url", server.url, "--tools", "files", "--allow", "files", "--ctx-size", 2000)
+    flags = ("--url", server.url, "--tools", "files", "--allow", "files", "--ctx-size", 1800)
     done = run("ask", "Go", *flags, "--overflow", "latest")
     assert done.stdout == "Reply 15.\n" and done.stderr.count("outgrew the context") == 2
 

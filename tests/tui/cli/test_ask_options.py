@@ -10,6 +10,7 @@ from tests.support.cli import tiny_flags
 from tests.support.in_process import run, run_json
 from tests.support.models import tiny_model
 from tests.support.puppet import OPENING, puppet_model
+from tests.support.replaying import ReplayingServer, chunk, stream_of
 from tests.support.scripted import ScriptedServer, calls
 
 SCHEMA = {"type": "object", "properties": {"ok": {"const": True}}, "required": ["ok"]}
@@ -55,6 +56,27 @@ def test_with_tools_and_a_schema_stdout_holds_only_the_json(schema, answers):
         assert run("ask", "Go", "--url", server.url, *schema).stdout == '{"ok": true}\n'
     sent = [(each.get("tool_choice"), "response_format" in each) for each in server.requests]
     assert sent == [(None, False), (None, False), ("none", True)][: len(answers) + 1]
+
+
+def test_a_reply_to_a_cut_prompt_is_replaced_and_never_printed():
+    def answer(text, read):
+        usage = {"choices": [], "usage": {"prompt_tokens": read}}
+        return stream_of(chunk({"content": text}, finish_reason="stop"), usage)
+
+    class CutsLongPrompts(ReplayingServer):
+        @property
+        def answer(self):
+            read = len(json.dumps(self.requests[-1]["messages"]).split()) + 20
+            return answer("Right." if read <= 1000 else "Wrong.", min(read, 1000))
+
+        @answer.setter
+        def answer(self, unused):
+            pass
+
+    with CutsLongPrompts(None) as server:
+        run("ask", words(900), "--url", server.url)
+        assert "--retry" in run("ask", "-c", words(350), status=1).stderr
+        assert run("ask", "-c", "--retry", "--overflow", "latest").stdout == "Right.\n"
 
 
 def test_with_speculation_each_token_still_has_a_log_probability(monkeypatch):

@@ -103,7 +103,7 @@ def test_a_slow_pipe_is_named_and_no_stdin_leaves_it(server, monkeypatch):
     slow = SimpleNamespace(read=lambda size: told.wait(30) and b"late")
     stdin = SimpleNamespace(isatty=lambda: False, fileno=io.BytesIO().fileno, buffer=slow)
     monkeypatch.setattr("sys.stdin", stdin)
-    assert inputs.with_piped("hi", optional=True) == "hi\n\nlate" and "--no-stdin" in notes[0]
+    assert inputs.read_piped(optional=True) == "late" and "--no-stdin" in notes[0]
 
 
 @pytest.mark.parametrize("exact", ["--no-exact", "--exact"])
