@@ -194,7 +194,8 @@ def test_a_reply_to_a_prompt_that_was_cut_is_an_overflow_and_no_answer(home):
     with ReplayingServer(stream_of(*HELLO, usage(100))) as server, server.session(home) as session:
         with pytest.raises(ContextOverflow, match="read only 100"):
             session.say(words(500))
-        reply = session.chat.leaf
+        question = session.chat.leaf
+        (reply,) = session.chat.tree.children(question.id)
         assert reply.status == "interrupted" and "dropped" in reply.run.error
 
 
