@@ -1,38 +1,56 @@
 """Answering a request so that the client gets a reply that keeps its constraints, or an error."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from kvchat.backend.errors import RequestRefused
 from kvchat.backend.events import Delta, Event, Report
+from kvchat.backend.serve.fields import refusal
 from kvchat.backend.serve.parsing import ClientRequest, ServedModel
 from kvchat.backend.turns.request import Outcome
 
 # Generates one reply, and returns its outcome.
 Generate = Callable[[ClientRequest, Report], Outcome]
+# llama.cpp fails to "initialize samplers" when the start of a continued reply breaks the schema.
+_ABOUT_A_CONSTRAINT = re.compile("grammar|schema|initialize samplers", re.IGNORECASE)
 
 
 def generate_checked(
     generate: Generate, request: ClientRequest, model: ServedModel, report: Report
 ) -> None:
     """Raises ApiError if the finished reply breaks a constraint of the request."""
+    constraint = request.constraint
     tool_choice = dict(request.history.options.tool_options).get("tool_choice")
     may_call = bool(request.history.tools) and tool_choice != "none"
-    if may_call and request.sampling.schema is not None and not model.calls_tools_under_schema:
-        outcome = _call_or_follow_schema(generate, request, report)
-    else:
-        outcome = generate(request, report)
+    try:
+        if may_call and request.sampling.schema is not None and not model.calls_tools_under_schema:
+            outcome = _call_or_follow_schema(generate, request, report)
+        else:
+            outcome = generate(request, report)
+    except RequestRefused as error:
+        if constraint and _ABOUT_A_CONSTRAINT.search(error.problem):
+            raise refusal(constraint.field, f"cannot be enforced here. {error.problem}") from error
+        raise
     # A reply that was cut off says so in its finish reason.
-    if outcome.finish_reason in ("length", "content_filter"):
-        return
+    if outcome.finish_reason not in ("length", "content_filter"):
+        _check(request, outcome)
+
+
+def _check(request: ClientRequest, outcome: Outcome) -> None:
     for call in outcome.calls:
-        if constraint := request.strict_tools.get(call.name):
-            constraint.check(call.arguments)
-    if request.constraint and not outcome.calls:
-        text = "".join(outcome.text)
-        last = request.history.messages[-1]
-        # The text of a continued reply may complete what the client began.
-        if last.role != "assistant" or request.constraint.fault_in(last.text + text):
-            request.constraint.check(text)
+        if parameters := request.strict_tools.get(call.name):
+            parameters.check(call.arguments)
+    constraint = request.constraint
+    if constraint is None or outcome.calls:
+        return
+    text = "".join(outcome.text)
+    if constraint.grammar and not text and any(outcome.reasoning):
+        raise refusal(
+            constraint.field, "applied to the reasoning: this model cannot stop thinking."
+        )
+    last = request.history.messages[-1]
+    constraint.check(text, begun=last.text if last.role == "assistant" else "")
 
 
 def _call_or_follow_schema(generate: Generate, request: ClientRequest, report: Report) -> Outcome:

@@ -33,16 +33,23 @@ class Constraint:
     # False if the client takes a reply that misses the schema.
     is_strict: bool = True
 
-    def fault_in(self, text: str) -> str | None:
-        """How a finished text breaks the constraint. None if it does not."""
+    def check(self, text: str, begun: str = "") -> None:
+        """Raises ApiError for a finished text that the client must not be given as a success.
+
+        `begun` is the start of a reply that was continued. It may be part of what was asked for.
+        """
+        if self.is_strict and (fault := self._fault_in(text)) and self._fault_in(begun + text):
+            advice = "The engine does not enforce that. Say it in the prompt too, or ask again."
+            raise refusal(self.field, f"was broken by the model's reply: {fault}. {advice}")
+
+    def _fault_in(self, text: str) -> str | None:
         if self.choices and text.strip() not in map(str.strip, self.choices):
             return "it is none of the choices"
         if self.schema is None:
             return None
-        # With an empty registry, no reference is ever fetched.
-        validator = validator_for(self.schema, Draft202012Validator)(
-            self.schema, registry=Registry()
-        )
+        # An empty schema asks for any object. With an empty registry, no reference is fetched.
+        schema = self.schema or {"type": "object"}
+        validator = validator_for(schema, Draft202012Validator)(schema, registry=Registry())
         try:
             error = best_match(validator.iter_errors(json.loads(text)))
         except (ValueError, RecursionError):
@@ -50,12 +57,6 @@ class Constraint:
         except Unresolvable as failure:
             return f"the schema's reference {failure.ref} leads nowhere"
         return f"at {error.json_path}, {error.message[:MAX_CAUSE_CHARACTERS]}" if error else None
-
-    def check(self, text: str) -> None:
-        """Raises ApiError for a finished text that the client must not be given as a success."""
-        if self.is_strict and (fault := self.fault_in(text)):
-            advice = "The engine does not enforce that. Say it in the prompt too, or ask again."
-            raise refusal(self.field, f"was broken by the model's reply: {fault}. {advice}")
 
 
 def schema_constraint(
@@ -69,6 +70,8 @@ def schema_constraint(
     except SchemaError as error:
         cause = f"at {error.json_path}, {error.message[:MAX_CAUSE_CHARACTERS]}"
         raise refusal(field, f"has no valid JSON schema: {cause}.") from None
+    except (TypeError, AttributeError, RecursionError):
+        raise refusal(field, "has a malformed `$schema`, or is nested too deeply.") from None
     return Constraint(field, schema)
 
 

@@ -6,6 +6,7 @@ own, such as a trace id, and could not work at all if those were refused.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import ClassVar, TypeVar
@@ -19,6 +20,8 @@ from kvchat.backend.serve.errors import ApiError
 Unsupported = Mapping[str, tuple[object, ...]]
 # These ask for nothing in any field.
 _EMPTY: tuple[object, ...] = (None, "", [], {})
+# Where a field may have several types, the path of an error also names the type that was tried.
+_TYPE_NAME = re.compile(r"(str|bool|int|float)$|[A-Z]|.*\[")
 
 
 class Fields(BaseModel):
@@ -60,8 +63,7 @@ def read_fields(kind: type[_Body], raw: bytes) -> _Body:
     except ValidationError as error:
         # Of the alternatives for a field, the one that fitted furthest names the real fault.
         fault = max(error.errors(include_input=False), key=lambda each: len(each["loc"]))
-        steps = (str(step) for step in fault["loc"] if "[" not in str(step) and step != "str")
-        place = ".".join(steps)
+        place = ".".join(step for step in map(str, fault["loc"]) if not _TYPE_NAME.match(step))
         problem = f"{place or 'The request'}: {fault['msg']}."
         raise ApiError(400, problem, param=place or None) from None
     _refuse_unsupported(body, ())

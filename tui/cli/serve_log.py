@@ -11,7 +11,16 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from kvchat.backend.events import Delta, EngineReady, Event, Notice, Reading, Restored, Status
+from kvchat.backend.events import (
+    Delta,
+    EngineReady,
+    Event,
+    Notice,
+    Reading,
+    Restored,
+    SaveState,
+    Status,
+)
 from kvchat.backend.serve.app import Finished
 from kvchat.sessions.chat.records import Run
 from kvchat.tui.cli.output import counts_line
@@ -33,6 +42,7 @@ class RequestLog:
         self._shown = 0
         self._open: set[int] = set()
         self._drawn_at = 0.0
+        self._has_said_unavailable = False
 
     @contextmanager
     def showing(self, about: EngineReady) -> Iterator[None]:
@@ -65,6 +75,11 @@ class RequestLog:
                     self._meter = replace(
                         self._meter, activity=None, generated=generated, speed=speed
                     )
+            elif isinstance(event, Notice):
+                self._print(number, event.text, "yellow")
+            elif isinstance(event, SaveState):
+                # This may come after its request has finished.
+                self._note_save(number, event)
             else:
                 self._open.add(number)
                 self._follow(number, event)
@@ -73,10 +88,15 @@ class RequestLog:
                 self._live.update(self._rows(), refresh=True)
                 self._drawn_at = time.monotonic()
 
+    def _note_save(self, number: int, save: SaveState) -> None:
+        # A server that cannot save would otherwise say so after every request.
+        is_news = save.state == "unavailable" and not self._has_said_unavailable
+        if is_news or save.state == "unsaved":
+            self._print(number, f"This turn's state was not saved: {save.reason}.", "yellow")
+        if save.state in ("unavailable", "saved"):
+            self._has_said_unavailable = save.state == "unavailable"
+
     def _follow(self, number: int, event: Event) -> None:
-        if isinstance(event, Notice):
-            self._print(number, event.text, "yellow")
-            return
         if number != self._shown:
             is_at_work = isinstance(event, Restored | Reading | Delta)
             is_waiting = isinstance(self._meter.activity, Status | None)

@@ -48,6 +48,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(served, model):
         "max_tokens": 0,
         "n_predict": 0,
         "n": 0,
+        "think": "huge",
         "grammar": 'root ::= "a"',
         "guided_choice": ["a", "b"],
         "guided_regex": "a+",
@@ -74,6 +75,7 @@ def test_what_cannot_be_obeyed_is_refused_by_name(served, model):
     }
     old_call = message("assistant", None, function_call={"name": "look", "arguments": "{}"})
     cases = [(name, {name: value}) for name, value in values.items()] + [
+        ("guided_json", {"guided_json": {"$schema": []}}),
         ("reasoning.max_tokens", {"reasoning": {"max_tokens": 100}}),
         ("thinking.budget_tokens", {"thinking": {"type": "enabled", "budget_tokens": 100}}),
         ("structured_outputs.regex", {"structured_outputs": {"regex": "a+"}}),
@@ -179,6 +181,8 @@ def test_the_engine_obeys_grammars_schemas_and_template_arguments(home):
         for fields in ({"tools": TOOLS}, {"reasoning_effort": "high"}, {"grammar": "root ::= ("}):
             response = served.http.post(CHAT, json=HELLO | {"grammar": 'root ::= "a"'} | fields)
             assert response.status_code == 400 and "grammar" in response.text
+        response = served.http.post(CHAT, json=BEGUN | {"json_schema": {"const": 4}})
+        assert response.json()["error"]["param"] == "json_schema"
 
         def prompt_tokens(**arguments):
             answer = served.post(**HELLO, max_tokens=1, chat_template_kwargs=arguments)
