@@ -43,31 +43,49 @@ def relative(packs: Packs, chunks: Sequence[Stored], shared: int) -> Relative | 
     return Relative(description, digests, shared)
 
 
-def assemble(packs: Packs, chunks: Sequence[Stored], destination: Path) -> set[int]:
-    """Write a state's file. Returns the chunks that are damaged, or raises UnknownLayout."""
+def assemble(
+    packs: Packs, chunks: Sequence[Stored], destination: Path, shared_rows: bool = True
+) -> set[int]:
+    """Write a state's file. Returns the chunks that are damaged, or raises UnknownLayout.
+
+    Without `shared_rows`, the rows of the first cache are not read, and leave a hole in the file.
+    """
     description = _description(packs, chunks)
     if description:
         chunks, writers = chunks[1:], list(description.writers())
     else:
         offsets = accumulate((chunk.length for chunk in chunks), initial=0)
         writers = [partial(_write_at, offset) for offset in offsets]
-    size = sum(chunk.length for chunk in chunks)
     with destination.open("wb") as file:
-        file.truncate(size)
-    # Reading and hashing release Python's lock, so they overlap with the writing.
-    work = zip(chunks, writers, strict=False)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, size // _BYTES_A_THREAD + 1)
+        file.truncate(sum(chunk.length for chunk in chunks))
+    work = list(zip(chunks, writers, strict=False))
+    if description is None:
+        return _write_all(packs, destination, work)
+    # The chunks that hold no rows come first, and are all that the layout is read from.
+    plain = len(description.extents)
+    if lost := _write_all(packs, destination, work if shared_rows else work[:plain]):
+        return lost
+    with destination.open("rb") as file:
+        window = parse_slot_file(file).window
+    if shared_rows or window is None:
+        return set()
+    in_window = [each.tensors[0].offset > window.start for each in description.row_sets]
+    blocks = zip(work[plain:], description.blocks, strict=True)
+    return _write_all(packs, destination, [job for job, b in blocks if in_window[b.row_set]])
+
+
+def _write_all(
+    packs: Packs, destination: Path, work: Sequence[tuple[Stored, ChunkWriter]]
+) -> set[int]:
+    """Reading and hashing release Python's lock, so threads overlap them with the writing."""
+    ends = list(accumulate(chunk.length for chunk, _ in work))
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, max(ends, default=0) // _BYTES_A_THREAD + 1)
     shares: list[list[tuple[Stored, ChunkWriter]]] = [[] for _ in range(threads)]
-    for each, end in zip(work, accumulate(chunk.length for chunk in chunks), strict=True):
+    for each, end in zip(work, ends, strict=True):
         shares[end // _BYTES_A_THREAD % threads].append(each)
+    copy = partial(_copy, packs, destination, current_cancel())
     with ThreadPoolExecutor(threads) as pool:
-        lost = set[int]().union(
-            *pool.map(partial(_copy, packs, destination, current_cancel()), shares)
-        )
-    if description and not lost:
-        with destination.open("rb") as file:
-            parse_slot_file(file)
-    return lost
+        return set[int]().union(*pool.map(copy, shares))
 
 
 def _description(packs: Packs, chunks: Sequence[Stored]) -> Description | None:

@@ -46,11 +46,6 @@ def _drop_same(db: sqlite3.Connection, namespace: CacheNamespace, tokens: Tokens
         ledger.drop(db, older, None)
 
 
-def remote_tokens(store: CheckpointStore, checkpoint: int) -> Tokens:
-    with store.index.transaction(write=False) as db:
-        return ledger.tokens_of(db, checkpoint)
-
-
 def forget_remote(store: CheckpointStore, checkpoint: int, fate: str) -> None:
     with store.index.transaction() as db:
         ledger.drop(db, checkpoint, fate)

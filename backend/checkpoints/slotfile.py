@@ -67,6 +67,7 @@ class AttentionCache:
     # Each cell's token position. A window wraps, and a shared context fills freed cells first.
     positions: Tokens
     tensors: tuple[Tensor, ...]
+    end: int
 
 
 @dataclass(frozen=True)
@@ -170,7 +171,7 @@ class _Parser:
             positions = _token_order(positions, cells[2::words], cells[3::words])
         _expect(sorted(positions) == list(range(length - count, length)))
         self._file.seek(end)
-        return AttentionCache(start, cells_offset, 4 * words, positions, tuple(tensors))
+        return AttentionCache(start, cells_offset, 4 * words, positions, tuple(tensors), end)
 
     def _recurrent(self, header: SlotHeader) -> None:
         count, position, sequences, transposed, layers = self._numbers("<IiIII")

@@ -74,6 +74,11 @@ class CheckpointStore:
                     return find(db, namespace, tokens, keepers, longest, self.refused)
         return Match(None, 0)
 
+    def tokens_of(self, checkpoint: Checkpoint) -> Tokens:
+        """Not verified, and empty if the checkpoint is gone. Raises CacheError."""
+        with self.index.transaction(write=False) as db:
+            return ledger.tokens_of(db, checkpoint.id)
+
     def add_file(
         self,
         namespace: CacheNamespace,
@@ -137,14 +142,17 @@ class CheckpointStore:
             if boundary_id.kind is BoundaryKind.STEP:
                 budget.free_sparse_packs()
 
-    def fetch(self, checkpoint: Checkpoint, destination: Path) -> Tokens:
-        """Write a verified state to `destination`, and return its tokens."""
+    def fetch(self, checkpoint: Checkpoint, destination: Path, shared_rows: bool = True) -> Tokens:
+        """Write a verified state to `destination`, and return its tokens.
+
+        Without `shared_rows`, the file may have a hole where its first cache's rows belong.
+        """
         try:
-            tokens, _ = self._assemble(checkpoint.id, destination)
+            tokens, _ = self._assemble(checkpoint.id, destination, shared_rows)
             if tokens is None:
                 # A writer may have moved its chunks. With the lock held, a failure is real.
                 with self.writing():
-                    tokens, lost = self._assemble(checkpoint.id, destination)
+                    tokens, lost = self._assemble(checkpoint.id, destination, shared_rows)
                     if tokens is None:
                         with self.index.transaction() as db:
                             ledger.drop(db, checkpoint.id, DAMAGED)
@@ -248,7 +256,9 @@ class CheckpointStore:
                 ledger.drop(db, checkpoint, "saving the checkpoint was cut short")
             ledger.drop_users_of(db, self.packs.mend(db))
 
-    def _assemble(self, checkpoint: int, destination: Path) -> tuple[Tokens | None, set[int]]:
+    def _assemble(
+        self, checkpoint: int, destination: Path, shared_rows: bool
+    ) -> tuple[Tokens | None, set[int]]:
         """The state's tokens if all is as it was stored, and the chunks that are not."""
         with self.index.transaction(write=False) as db:
             query = "SELECT key, checksum FROM checkpoints WHERE id = ? AND ready"
@@ -259,7 +269,7 @@ class CheckpointStore:
             if checksum(row[0], tokens, (chunk.digest for chunk in chunks)) != row[1]:
                 return None, set()
             try:
-                lost = assemble(self.packs, chunks, destination)
+                lost = assemble(self.packs, chunks, destination, shared_rows)
             except UnknownLayout:
                 return None, set()
         return (tokens if not lost and holds(destination, tokens) else None), lost

@@ -51,9 +51,14 @@ class Unpacker:
             self._throw_away(early)
 
     @contextmanager
-    def unpacked(self, checkpoint: Checkpoint, staging: Staging) -> Iterator[tuple[Path, Tokens]]:
-        """A verified state in the engine's folder, and its tokens. Raises CacheError."""
-        if staging.own and (early := self._take(checkpoint)):
+    def unpacked(
+        self, checkpoint: Checkpoint, staging: Staging, shared_rows: bool = True
+    ) -> Iterator[tuple[Path, Tokens]]:
+        """A verified state in the engine's folder, and its tokens. Raises CacheError.
+
+        Without `shared_rows`, the file may have a hole where its first cache's rows belong.
+        """
+        if shared_rows and staging.own and (early := self._take(checkpoint)):
             try:
                 _wait_for(early.tokens)
                 yield early.file, early.tokens.result()
@@ -62,7 +67,7 @@ class Unpacker:
         else:
             file = staging.create(checkpoint.size)
             try:
-                yield file, self._store.fetch(checkpoint, file)
+                yield file, self._store.fetch(checkpoint, file, shared_rows)
             finally:
                 self._discard(file)
 

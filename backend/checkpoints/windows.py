@@ -1,9 +1,6 @@
-"""Making the engine go on from a restored sliding-window state without reading any of it again.
+"""Changing a slot file in place, just before the engine restores it."""
 
-A saved window holds exactly the positions that the next token attends to. Since July 2026 the
-engine wants one more, or else a checkpoint of its own, and otherwise starts from nothing.
-"""
-
+import os
 import struct
 from pathlib import Path
 from typing import BinaryIO
@@ -22,9 +19,13 @@ _COPY_BYTES = 4 * 2**20
 
 
 def make_window_reusable(path: Path, window_size: int | None) -> None:
-    """Change a slot file in place. One with no window, or of an unknown layout, stays as it is.
+    """Make the engine go on from a sliding window without reading any of it again.
 
-    `window_size` is the model's, if that is known.
+    A saved window holds exactly the positions that the next token attends to. Since July 2026 the
+    engine wants one more, or else a checkpoint of its own, and otherwise starts from nothing.
+
+    A file with no window, or of an unknown layout, stays as it is. `window_size` is the model's,
+    if that is known.
     """
     with path.open("r+b") as file:
         try:
@@ -36,6 +37,27 @@ def make_window_reusable(path: Path, window_size: int | None) -> None:
                 _append_checkpoint(file, layout, window)
             elif min(window.positions) > 0 and _is_trimmed(layout, window, window_size):
                 _add_masked_row(file, layout, window)
+
+
+def drop_shared_rows(path: Path, window_size: int | None) -> None:
+    """Empty the cache that has a row for every token, so that the engine keeps the slot's own.
+
+    What is left is the recurrent state, or the window made reusable. Raises UnknownLayout.
+    """
+    with path.open("rb") as file:
+        layout = parse_slot_file(file)
+    if not layout.caches or layout.caches[0].end == layout.end:
+        raise UnknownLayout
+    make_window_reusable(path, window_size)
+    full = layout.caches[0]
+    with path.open("r+b") as file:
+        size = file.seek(0, os.SEEK_END) - full.end
+        file.seek(full.start)
+        (streams,) = struct.unpack("<I", file.read(4))
+        # Each stream's count of cells becomes zero.
+        file.write(bytes(4 * streams))
+        _move(file, full.end, size, target := file.tell())
+        file.truncate(target + size)
 
 
 def _is_trimmed(layout: SlotLayout, window: AttentionCache, window_size: int | None) -> bool:
@@ -82,8 +104,9 @@ def _add_masked_row(file: BinaryIO, layout: SlotLayout, window: AttentionCache) 
 
 
 def _move(file: BinaryIO, start: int, size: int, target: int) -> None:
-    """Copy bytes to a later place in the file. The two may overlap."""
-    for offset in reversed(range(0, size, _COPY_BYTES)):
+    """Copy bytes to another place in the file. The two may overlap."""
+    offsets = range(0, size, _COPY_BYTES)
+    for offset in reversed(offsets) if target > start else offsets:
         file.seek(start + offset)
         data = file.read(min(_COPY_BYTES, size - offset))
         file.seek(target + offset)

@@ -111,6 +111,27 @@ class Api:
         except (KeyError, IndexError, TypeError):
             raise self.transport.protocol_error(answer) from None
 
+    def next_logprobs(self, slot: int, tokens: Tokens) -> tuple[int, list[float]]:
+        """How many of `tokens` the slot gave, and the top log-probabilities that follow them."""
+        options = {"n_predict": 1, "n_probs": 8, "temperature": 0, "cache_prompt": True}
+        fields = ["timings", "completion_probabilities"]
+        prompt = tokens.tolist()
+        answer = self._post(
+            "/completion", prompt=prompt, id_slot=slot, response_fields=fields, **options
+        )
+        try:
+            best = answer["completion_probabilities"][0]["top_logprobs"]
+            return answer["timings"]["cache_n"], [float(entry["logprob"]) for entry in best]
+        except (KeyError, IndexError, TypeError):
+            return 0, []
+
+    def held_tokens(self, slot: int) -> int | None:
+        """How many tokens a slot holds. Builds before July 2026 do not tell."""
+        try:
+            return int(self._connection.get("/slots")[slot]["n_prompt_tokens"])
+        except (RequestRefused, LookupError, TypeError, ValueError):
+            return None
+
     def save(self, slot: int, name: str) -> tuple[int, int]:
         """Write the slot to a file. Returns its tokens and bytes."""
         answer = self._post(f"/slots/{slot}?action=save", filename=name)

@@ -4,6 +4,7 @@ import socket
 import time
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from kvchat.backend.cache_policy import CachePolicy, Keep
@@ -12,6 +13,7 @@ from kvchat.backend.checkpoints.chunks import chunk_size
 from kvchat.backend.checkpoints.lookup import Keepers
 from kvchat.backend.checkpoints.packer import PendingSave
 from kvchat.backend.checkpoints.records import (
+    EVICTED,
     SHARED,
     BoundaryId,
     BoundaryRecord,
@@ -20,13 +22,14 @@ from kvchat.backend.checkpoints.records import (
     Checkpoint,
     Match,
 )
-from kvchat.backend.checkpoints.remote import add_remote, forget_remote, remote_tokens
-from kvchat.backend.checkpoints.slotfile import holds
+from kvchat.backend.checkpoints.remote import add_remote, forget_remote
+from kvchat.backend.checkpoints.slotfile import UnknownLayout, holds
 from kvchat.backend.checkpoints.staging import Staging, discard
-from kvchat.backend.checkpoints.windows import make_window_reusable
+from kvchat.backend.checkpoints.windows import drop_shared_rows, make_window_reusable
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.image_prompts import ImagePrompts
 from kvchat.backend.slots.contents import SlotUser
+from kvchat.backend.slots.partial_restore import PartialRestoreProbe, is_worth_trying
 from kvchat.backend.slots.slot import REFUSED, Slot
 from kvchat.backend.tokens import Tokens, digest_of
 
@@ -70,6 +73,7 @@ class SlotCheckpoints:
         self.namespace = namespace_of(engine, policy.scope, policy.exact)
         self.user = SlotUser(policy.owner, self.namespace.key, policy.scope, policy.group)
         self.speed = self._stored_speed = cache.boundary_index.speed(self.namespace)
+        self._window_size = engine.header.window if engine.header else None
         folder = engine.slot_dir
         self._staging = Staging(folder, cache.client, engine.is_own) if folder else None
 
@@ -143,6 +147,11 @@ class SlotCheckpoints:
         assert slot.contents is not None
         tokens, problem = slot.contents.tokens, None
         slot.set_unsaved(None)
+        if slot.contents.has_surplus_rows:
+            # The state was just restored, and its file would now hold another branch's rows too.
+            problem = None if self.covers(tokens) else EVICTED
+            self.note(boundary_id, tokens, problem)
+            return _ended(problem)
         try:
             if self._staging:
                 return self._save_through(self._staging, slot, boundary_id, tokens)
@@ -155,30 +164,61 @@ class SlotCheckpoints:
 
     def restore(self, slot: Slot, checkpoint: Checkpoint) -> None:
         """Raises CacheError, saying why, if the state cannot be used."""
-        store = self.cache.store
         if self._staging is None:
-            tokens = remote_tokens(store, checkpoint.id)
-            try:
-                slot.restore(self.user, checkpoint.remote_name or "", tokens)
-            except CacheError:
-                with suppress(CacheError):
-                    forget_remote(store, checkpoint.id, REFUSED)
-                raise
-            return
-        with self.cache.unpacker.unpacked(checkpoint, self._staging) as (file, tokens):
+            self._restore_on_server(slot, checkpoint)
+        elif not self._restore_partly(self._staging, slot, checkpoint):
+            self._restore_whole(self._staging, slot, checkpoint)
+
+    def _restore_whole(self, staging: Staging, slot: Slot, checkpoint: Checkpoint) -> None:
+        with self.cache.unpacker.unpacked(checkpoint, staging) as (file, tokens):
             # Exact mode must give the bits that the engine's own file gives.
             if not self.exact and not self.engine.can_cut_back:
                 try:
-                    header = self.engine.header
-                    make_window_reusable(file, header.window if header else None)
+                    make_window_reusable(file, self._window_size)
                 except OSError as error:
                     raise CacheError(f"the checkpoint could not be unpacked ({error})") from error
             try:
                 slot.restore(self.user, file.name, tokens)
             except CacheError:
                 # One refusal stands for both "invalid" and "no room", so the state is kept.
-                store.refused.add(checkpoint.id)
+                self.cache.store.refused.add(checkpoint.id)
                 raise
+
+    def _restore_partly(self, staging: Staging, slot: Slot, checkpoint: Checkpoint) -> bool:
+        """Restore only the recurrent state or the window, if the slot holds the rest."""
+        if self.exact or slot.contents is None or not is_worth_trying(self.engine, checkpoint):
+            return False
+        probe = PartialRestoreProbe(self.cache.boundary_index, self.engine)
+        verdict = probe.verdict
+        if verdict is False:
+            return False
+        if not slot.holds_rows_of(self.user, self.cache.store.tokens_of(checkpoint)):
+            return False
+        if verdict:
+            self.cache.unpacker.give_up(checkpoint)
+        with self.cache.unpacker.unpacked(checkpoint, staging, shared_rows=False) as (file, tokens):
+            try:
+                drop_shared_rows(file, self._window_size)
+            except (UnknownLayout, OSError):
+                return False
+            restore = partial(slot.restore_partly, self.user, file.name, tokens)
+            if verdict is None:
+                self._restore_whole(staging, slot, checkpoint)
+                if not probe.run(slot, restore):
+                    return False
+            with suppress(CacheError):
+                restore()
+                return True
+        return False
+
+    def _restore_on_server(self, slot: Slot, checkpoint: Checkpoint) -> None:
+        tokens = self.cache.store.tokens_of(checkpoint)
+        try:
+            slot.restore(self.user, checkpoint.remote_name or "", tokens)
+        except CacheError:
+            with suppress(CacheError):
+                forget_remote(self.cache.store, checkpoint.id, REFUSED)
+            raise
 
     def _save_through(
         self, staging: Staging, slot: Slot, boundary_id: BoundaryId, tokens: Tokens

@@ -31,6 +31,8 @@ class SlotContents:
     restored: bool = False
     # Whether the engine has read it from a file, with nothing since. Exact mode needs that.
     loaded: bool = False
+    # Whether rows of later tokens are still in the slot. The next request cuts them off.
+    has_surplus_rows: bool = False
     # Set if generated tokens may follow `tokens`: the position at which their request began.
     reply_from: int | None = None
     reply_length: int = 0

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.records import BoundaryId, CacheError
+from kvchat.backend.engine.fingerprint import arguments_digest
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.image_prompts import ImagePrompts
 from kvchat.backend.errors import Cancelled, EngineError, RequestRefused
@@ -22,7 +23,7 @@ from kvchat.backend.slots.contents import (
     take_forget_notes,
     write_record,
 )
-from kvchat.backend.tokens import Tokens
+from kvchat.backend.tokens import Tokens, as_tokens, starts_with
 
 REFUSED = "the engine refused the saved state"
 # By the path of its record: what a slot holds of a temporary chat, which must not reach the disk.
@@ -65,6 +66,26 @@ class Slot:
         contents = self._contents
         return contents is not None and contents.reply_from is None and contents.tokens == tokens
 
+    def holds_rows_of(self, user: SlotUser, tokens: Tokens) -> bool:
+        """Whether the slot is certain to hold the attention rows of all these tokens.
+
+        The engine checks nothing when a restore relies on that, so any doubt means no.
+        """
+        contents, engine = self._contents, self.engine
+        if contents is None or contents.user.namespace_key != user.namespace_key:
+            return False
+        if not (tokens and starts_with(contents.tokens, tokens)):
+            return False
+        # Other clients take no locks, a draft model needs an empty slot, and no probe has images.
+        if not engine.is_own or engine.draft_tokens or has_images(contents.tokens):
+            return False
+        if (held := engine.api.held_tokens(self.number)) is None:
+            # Older builds do not say, and an extra argument can make them empty idle slots.
+            return engine.fingerprint.get("arguments") == arguments_digest([])
+        if contents.reply_from is None:
+            return held == len(contents.tokens)
+        return held >= len(contents.tokens)
+
     # Taking and leaving
 
     def reserve(self, cells: int) -> None:
@@ -94,7 +115,7 @@ class Slot:
 
     def release(self) -> None:
         contents, cells = self._contents, self.cells
-        if contents and contents.reply_from is None:
+        if contents and contents.reply_from is None and not contents.has_surplus_rows:
             cells = len(contents.tokens)
         try:
             with suppress(EngineError, Cancelled):
@@ -170,6 +191,24 @@ class Slot:
         """Load the file that holds `tokens`. Raises CacheError if the engine refuses it."""
         self._load(name, SlotContents(user, tokens, restored=True, loaded=True))
 
+    def restore_partly(self, user: SlotUser, name: str, tokens: Tokens) -> None:
+        """Load a file that lacks the rows of `tokens`, over those that the slot holds."""
+        if not self.holds_rows_of(user, tokens):
+            raise CacheError("the slot no longer holds the start of this state")
+        self.invalidate()
+        self._read_file(name, SlotContents(user, tokens, restored=True, has_surplus_rows=True))
+
+    def read_one_more(self, token: int) -> list[float]:
+        """Read one token, and return the log-probabilities of the likeliest ones after it."""
+        assert self._contents is not None and self._contents.reply_from is None
+        user, tokens = self._contents.user, self._contents.tokens + as_tokens([token])
+        self.invalidate()
+        reused, logprobs = self.engine.api.next_logprobs(self.number, tokens)
+        if reused != len(tokens) - 1:
+            raise CacheError("the engine did not reuse the restored state")
+        self._contents = SlotContents(user, tokens)
+        return logprobs
+
     def reload(self, name: str) -> None:
         """Load the file that was just saved. That reorders a sliding window as a restore does."""
         if self._contents:
@@ -182,6 +221,9 @@ class Slot:
             self.engine.api.clear(self.number)
         # A draft model's state is not in the file, and fails the next request unless it is empty.
         self.engine.api.erase(self.number)
+        self._read_file(name, contents)
+
+    def _read_file(self, name: str, contents: SlotContents) -> None:
         try:
             restored = self.engine.api.restore(self.number, name)
         except RequestRefused as error:

@@ -6,6 +6,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from statistics import median
+from unittest.mock import patch
 
 import psutil
 
@@ -41,6 +42,7 @@ def run():
             chat = LongChat(session, name, growths)
             yield from saving(chat, name)
             if name == "hybrid-9b":
+                yield from going_back(chat)
                 yield from copying(chat)
                 yield from chatting(chat)
     what = "Extra memory to save or restore any of these, against 200 MB"
@@ -112,6 +114,40 @@ def saving(chat, name):
     growth = (ours - freeing) / (short - short_freeing)
     detail = f"{ms(ours)} against {ms(short)}; {growth:.2f} without freeing"
     yield at_most(what, ours / short, 2, detail)
+
+
+def going_back(chat):
+    """A branch at the last user message but one, with the chat's end in the slot and without."""
+    slot, api, tokens = chat.slot, chat.slot.engine.api, chat.tokens[: -2 * NEW]
+    chat.store.clear()
+    chat.fill(len(tokens))
+    chat.save()
+    checkpoint = chat.checkpoints.lookup(tokens).checkpoint
+    files, times, sizes, restore = [], {}, {}, api.restore
+
+    def measured(number, name):
+        files.append((slot.engine.slot_dir / name).stat().st_size)
+        return restore(number, name)
+
+    # The first round is left out of the times. Its partial restore runs the probe.
+    for is_whole in (False, True) * (TURNS + 1):
+        chat.fill(len(chat.tokens))
+        if is_whole:
+            slot.invalidate()
+        files.clear()
+        with patch.object(api, "restore", measured):
+            began = time.monotonic()
+            chat.checkpoints.restore(slot, checkpoint)
+            slot.read_one_more(tokens[-1])
+        times.setdefault(is_whole, []).append(time.monotonic() - began)
+        sizes[is_whole] = sum(files)
+        chat.checkpoints.cache.finish()
+    what = "hybrid-9b: bytes restored for a branch with the engine up, against the whole state"
+    detail = f"{format_bytes(sizes[False])} against {format_bytes(sizes[True])}"
+    yield at_most(what, sizes[False] / sizes[True], 0.1, detail)
+    partial, whole = median(times[False][1:]), median(times[True][1:])
+    what = "hybrid-9b: first token of that branch, against a whole restore"
+    yield at_most(what, partial / whole, 0.5, f"{ms(partial)} against {ms(whole)}")
 
 
 def copying(chat):

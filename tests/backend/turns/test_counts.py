@@ -7,6 +7,7 @@ import pytest
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import Cancelled
 from kvchat.backend.events import Background, Reading
+from kvchat.backend.slots import partial_restore
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.turns import follow_up
 from tests.support.chats import Session, evaluated, exchanges, on_server, stop_after, tiny, words
@@ -78,10 +79,18 @@ def test_an_attempt_that_is_given_up_for_a_checkpoint_is_counted(home, tmp_path,
 @pytest.mark.parametrize(
     ("family", "generation"), [*((each, "new") for each in FAMILIES), ("hybrid", "old")]
 )
-def test_a_random_walk_agrees_with_cold_runs_and_with_the_counter(home, family, generation):
+def test_a_random_walk_agrees_with_cold_runs_and_with_the_counter(
+    home, monkeypatch, family, generation
+):
     """The tiny models have F32 weights, on which other batches barely move a log-probability."""
     chance, replies = random.Random(f"{family} {generation}"), []
     actions = ["send"] * 4 + ["branch"] * 2 + ["retry", "stop", "abort", "paste", "restart"]
+    actions += ["go back"] * 3
+    partial_restores, restore_partly = [], Slot.restore_partly
+    monkeypatch.setattr(partial_restore, "_LEAST_ROW_SHARE", 0.1)
+    monkeypatch.setattr(
+        Slot, "restore_partly", lambda *given: partial_restores.append(restore_partly(*given))
+    )
     with Session(home, tiny(family, generation, max_tokens=6)) as session:
         replies.append(session.say())
         total = counter(session)
@@ -104,16 +113,22 @@ def test_a_random_walk_agrees_with_cold_runs_and_with_the_counter(home, family, 
                 if action == "branch":
                     chat.select(chance.choice(replies).id)
                     chat.save()
+                if action == "go back":
+                    earlier = [each for each in chat.path()[:-1] if each.role == "assistant"]
+                    chat.select(chance.choice(earlier or replies).id)
+                    chat.save()
                 before = total()
                 if action == "retry":
                     replies.append(chat.retry(logprobs=True))
                 else:
                     chat.post(text)
                     replies.append(chat.reply(logprobs=True))
-                assert total() - before - evaluated(replies[-1]) in (0, 2), (step, action)
+                # Clearing a slot reads two tokens, and so does the probe of partial restores.
+                assert total() - before - evaluated(replies[-1]) in (0, 2, 4), (step, action)
                 if chance.random() < 0.6:
                     chat.prepare()
         assert {reply.run.counts.cache_source for reply in replies} >= {"disk", "memory"}
+        assert (len(partial_restores) > 2) == (family in ("hybrid", "sliding"))
         for reply in replies:
             cold = session.cold_logprobs(reply)
             assert reply.run.logprobs[0] == pytest.approx(cold[0], abs=0.02)
