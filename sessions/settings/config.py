@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from kvchat.backend.errors import ConfigError
-from kvchat.backend.home import Home, write_private
+from kvchat.backend.home import Home, private_folder, write_private
 from kvchat.backend.settings import CacheSettings, EngineSettings, setting
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.settings.validation import build, table, unknown_name
+
+_LOCK_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -97,13 +99,12 @@ def load_config(home: Home, environment: Mapping[str, str] = os.environ) -> Conf
 def remember(home: Home, name: str, value: object, section: tuple[str, ...] = ()) -> None:
     """Write one setting to `config.toml`, keeping the user's comments and layout."""
     import tomlkit
-
-    from kvchat.backend.locks import locked
+    from filelock import FileLock, Timeout
 
     path = home.config_file.resolve()
     try:
         # Without the lock, two processes could each write back the file as it was before the other.
-        with locked(home.run / "config.lock", "config.toml"):
+        with FileLock(private_folder(home.run) / "config.lock", _LOCK_SECONDS, mode=0o600):
             _read(path)
             document = tomlkit.parse(_text(path))
             place: Any = document
@@ -111,6 +112,9 @@ def remember(home: Home, name: str, value: object, section: tuple[str, ...] = ()
                 place = place.setdefault(part, {})
             place[name] = value
             write_private(path, tomlkit.dumps(document).encode())
+    except Timeout as error:
+        problem = f"Another kvchat is still writing {path}."
+        raise ConfigError(problem, "Resume or close it, and try again.") from error
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.", "Edit it by hand.") from error
 

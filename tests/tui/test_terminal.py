@@ -2,8 +2,10 @@
 
 import json
 import shlex
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
@@ -186,3 +188,20 @@ def test_a_command_that_is_pasted_without_marks_waits_for_enter(home, server, tm
         terminal.wait_for("› !touch meant")
         terminal.press("Enter")
         wait_until((tmp_path / "meant").exists)
+
+
+@needs_tmux
+def test_a_command_that_waits_for_the_database_is_printed_on_quitting(home, server):
+    with Terminal([*KVCHAT, "--url", server.url], size=(120, 24)) as terminal:
+        terminal.wait_for("scripted")
+        terminal.press("Hello", "Enter")
+        terminal.wait_for("Reply 1.", "tok/s")
+        with closing(sqlite3.connect(home.database, isolation_level=None, timeout=30)) as other:
+            other.execute("BEGIN IMMEDIATE")
+            terminal.paste("/system Be brief.")
+            terminal.wait_for("› /system Be brief.")
+            terminal.press("Enter")
+            terminal.wait_for("waiting for another process")
+            terminal.press("C-q")
+            terminal.wait_for("was not run, because the database was in use: /system Be brief.")
+        assert terminal.wait_for_exit() == 0

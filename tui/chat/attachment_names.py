@@ -1,4 +1,4 @@
-"""Which of a message's attachments a typed name stands for.
+"""Which of a message's attachments a typed name stands for, and so which an edit keeps.
 
 Only names are compared, since the files may have changed or gone since the message was sent.
 """
@@ -9,6 +9,31 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
 from kvchat.sessions.attachments.sources import Address, shown_name, source_name
+from kvchat.sessions.chat.records import Attachment, Message
+from kvchat.tui.chat.mentions import mentioned_names
+
+
+def kept_by_edit(original: Message, text: str, detached: frozenset[int]) -> tuple[Attachment, ...]:
+    """An edit loses what /detach took off, and what came from an @ that has left its `text`."""
+    names = [each.name for each in original.attachments]
+    before = mentioned_names(original.text)
+    remaining = before & mentioned_names(text)
+    taken_off = set(detached)
+    if removed := before - remaining:
+        taken_off |= positions_named(removed, names) - positions_named(remaining, names)
+    return tuple(each for at, each in enumerate(original.attachments) if at not in taken_off)
+
+
+def detached_mentions(original: Message | None, detached: frozenset[int]) -> set[str]:
+    """The names after @ in an edited message whose attachments /detach has all taken off."""
+    if not (original and detached):
+        return set()
+    names = [each.name for each in original.attachments]
+    return {
+        name
+        for name in mentioned_names(original.text)
+        if (named := positions_named([name], names)) and named <= detached
+    }
 
 
 def positions_named(names: Iterable[str], attached: Sequence[str]) -> set[int]:

@@ -13,13 +13,12 @@ from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Attachment, Message
 from kvchat.sessions.errors import NoMatch
-from kvchat.tui.chat.attachment_names import positions_named
+from kvchat.tui.chat.attachment_names import detached_mentions, kept_by_edit, positions_named
 from kvchat.tui.chat.draft import Draft, Outgoing, from_stored, joined, to_stored
 from kvchat.tui.chat.files import Pending, PendingMaterial, pending_name
 from kvchat.tui.chat.mentions import (
     find_mentions,
     mention,
-    mentioned_names,
     with_public_addresses,
     without_mentions,
 )
@@ -201,11 +200,13 @@ class Composer:
         named = range(len(names)) if name is None else positions_named([name], names)
         draft.files = [each for at, each in enumerate(draft.files) if at not in named]
         if draft.editing:
-            original = _names(draft.editing)
+            original = [each.name for each in draft.editing.attachments]
             named = range(len(original)) if name is None else positions_named([name], original)
             draft.detached |= frozenset(named)
             # A mention that stayed in the text would attach its file again.
-            draft.shown = without_mentions(draft.shown, self._detached_mentions(draft))
+            draft.shown = without_mentions(
+                draft.shown, detached_mentions(draft.editing, draft.detached)
+            )
             self._show(undoable=True)
         self.read_ahead()
 
@@ -299,33 +300,19 @@ class Composer:
             return [], []
         # An edit keeps the text that was attached at the time, not what the file holds now.
         original = draft.editing.text if draft.editing else ""
-        old = find_mentions(without_mentions(original, self._detached_mentions(draft)))
+        old = find_mentions(
+            without_mentions(original, detached_mentions(draft.editing, draft.detached))
+        )
         new = find_mentions(draft.shown)
         named = [each for each in new.sources if each not in old.sources]
         missing = [name for name in new.missing if name not in old.missing]
         return list(dict.fromkeys([*draft.files, *named])), missing
 
     def _kept(self, draft: Draft) -> tuple[Attachment, ...]:
-        """An edit loses what /detach took off, and what came from an @ that has left its text."""
-        if not (draft.editing and (original := draft.editing.attachments)):
+        if not (draft.editing and draft.editing.attachments):
             return ()
-        taken_off = set(draft.detached)
-        before = mentioned_names(draft.editing.text)
-        now = mentioned_names(self._editor.pastes.expand(draft.shown))
-        if removed := before - now:
-            names = _names(draft.editing)
-            taken_off |= positions_named(removed, names) - positions_named(now & before, names)
-        return tuple(each for at, each in enumerate(original) if at not in taken_off)
-
-    def _detached_mentions(self, draft: Draft) -> set[str]:
-        """The names after @ in an edited message whose attachments /detach has all taken off."""
-        if not (draft.editing and draft.detached):
-            return set()
-        return {
-            name
-            for name in mentioned_names(draft.editing.text)
-            if (named := positions_named([name], _names(draft.editing))) and named <= draft.detached
-        }
+        text = self._editor.pastes.expand(draft.shown)
+        return kept_by_edit(draft.editing, text, draft.detached)
 
     def _track(self) -> list[Pending]:
         chat = self._chat
@@ -406,10 +393,6 @@ class Composer:
         self._last_synced = draft.shown
         self._editor.put(draft.shown, undoable=undoable)
         self._track()
-
-
-def _names(message: Message) -> list[str]:
-    return [each.name for each in message.attachments]
 
 
 def _draft_key(chat: ChatViewModel) -> str | None:

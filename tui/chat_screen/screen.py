@@ -12,6 +12,7 @@ from textual.timer import Timer
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Status
 from kvchat.sessions.chat.records import Chat, ChatRecord
+from kvchat.sessions.errors import DatabaseBusy
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.settings.targets import active_preset
 from kvchat.tui.chat.controller import ChatController
@@ -62,6 +63,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         )
         # What was sent before the chat had loaded.
         self.sent_early: list[str] = []
+        # The text of each typed command that waits for the database, to be printed on quitting.
+        self.waiting_commands: dict[object, str] = {}
         self._panels = {name: Panel(name) for name in ("header", "rule", "tray", "meter")}
         self._previewed: Chat | None = None
         self._updater = TranscriptUpdater(self.transcript, keymap)
@@ -309,10 +312,18 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.editor.put("")
         controller.composer.sync()
         controller.chat.clear_errors()
+        typed = self.editor.pastes.expand(shown)
+
+        def run() -> None:
+            self.waiting_commands.pop(run, None)
+            try:
+                command.run(controller, self.editor.pastes.expand(argument))
+            except DatabaseBusy:
+                self.waiting_commands[run] = typed
+                raise
+
         try:
-            controller.attempt(
-                partial(command.run, controller, self.editor.pastes.expand(argument))
-            )
+            controller.attempt(run)
         except Exception:
             if argument:
                 self.editor.put(shown)

@@ -164,6 +164,8 @@ class _Shutdown:
         from kvchat.tui.cli.output import note
 
         screen = self._app.chat_screen
+        for command in screen.waiting_commands.values():
+            note(f"This command was not run, because the database was in use: {command}")
         typed = screen.editor.pastes.expand(
             "\n".join([*screen.sent_early, screen.editor.text])
         ).strip()
