@@ -6,7 +6,10 @@ import sys
 from importlib import import_module
 
 PARTS = (
+    "working_day",
+    "divergence",
     "resuming",
+    "save_and_restore",
     "storage",
     "real_sizes",
     "material",

@@ -87,6 +87,11 @@ class Plain(UserServer):
             self.command[:3] = [str(engine.server)]
         self._client = httpx.Client(verify=False, trust_env=False, timeout=None)
 
+    def post(self, path, **body):
+        """On the client that exists already, since making one would count in a timed restore."""
+        headers = {"Authorization": f"Bearer {KEY}", "Connection": "close"}
+        return self._client.post(self.url + path, json=body, headers=headers)
+
     def turn(self, messages, text, max_tokens=12, **options):
         """Add an exchange to `messages`. Returns seconds to the first text, and to the last."""
         messages.append({"role": "user", "content": text})

@@ -39,10 +39,9 @@ def after_a_restart():
             live.append(first_token(session.chat, question(number + 100))[0])
             restarted(session).start_engine()
             swapped.append(first_token(session.chat, question(number + 200), leaf)[0])
-        with Plain(model, home.run / "plain") as plain:
+        with Plain(model) as plain:
             messages = as_messages(history)
             cold = plain.turn(messages, question(0), temperature=0)[0]
-            once = saved_once(plain, messages)
     ours = median(restored)
     detail = f"{cold:.1f} s against {ms(ours)}; SmolLM2, {tokens:,} tokens"
     yield at_least("First token after a restart: plain, against kvchat", cold / ours, 40, detail)
@@ -50,22 +49,6 @@ def after_a_restart():
     yield at_most(what, ours / median(live), 1.3, f"{ms(ours)} against {ms(median(live))}")
     what = "The same after switching chats, with the engine already up"
     yield at_most(what, median(swapped) / median(live), 1.3, ms(median(swapped)))
-    what = "The same: kvchat, against a slot saved once at exit"
-    yield reported(what, ours / once, f"{ms(ours)} against {ms(once)}")
-
-
-def saved_once(plain, messages, keep=None):
-    plain.post("/slots/0?action=save", filename="exit.bin")
-    times = []
-    for number in range(3):
-        plain.restart()
-        began = time.monotonic()
-        plain.post("/slots/0?action=restore", filename="exit.bin")
-        restoring = time.monotonic() - began
-        times.append(
-            restoring + plain.turn(messages[:keep], question(number + 1), temperature=0)[0]
-        )
-    return median(times)
 
 
 def hybrid_branch():
@@ -87,18 +70,14 @@ def hybrid_branch():
             SlotCheckpoints.restore = restore
             chat.save()
             live.append(first_token(chat, question(number + 100))[0])
-        with Plain(model, home.run / "plain") as plain:
+        with Plain(model) as plain:
             messages = as_messages(history)
             cold = plain.turn(messages[:12], question(0))[0]
-            plain.turn(messages, question(0))
-            once = saved_once(plain, messages, keep=12)
     ours, restoring = median(branched), median(restores)
     what = "Hybrid, branch at the middle after a restart, less the restore, against a live turn"
     detail = f"{ms(ours)}, of which {ms(restoring)} to restore, against {ms(median(live))}"
     yield at_most(what, (ours - restoring) / median(live), 1.5, detail)
     yield reported("The same branch: plain, against kvchat", cold / ours, f"{cold:.1f} s")
-    what = "The same branch: a slot saved once at exit, against kvchat"
-    yield reported(what, once / ours, f"{once:.1f} s")
 
 
 def live_turn():
