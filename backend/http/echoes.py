@@ -66,9 +66,11 @@ def _with_echo_fields(message: Json, echoes: list[Json], own_ids: dict[str, str]
 
 
 def _echo_of(call: ToolCall, origin: str) -> Json:
+    if not call.echo:
+        return {}
     # An imported file may hold anything here.
     with suppress(ValueError, RecursionError):
-        echo = json.loads(call.echo or "{}")
+        echo = json.loads(call.echo)
         if isinstance(echo, dict) and echo.get("origin") == origin:
             return echo
     return {}

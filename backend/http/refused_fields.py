@@ -61,7 +61,7 @@ class RefusedFields:
         # A model that cannot stop thinking can still think little.
         if body.get(_EFFORT) == "none" and _key(_EFFORT, body) in refused:
             body[_EFFORT] = "low"
-        if "messages" in body:
+        if refused and "messages" in body:
             body["messages"] = [_message_without(refused, each) for each in body["messages"]]
         if "logprobs" in refused:
             body.pop("top_logprobs", None)

@@ -22,7 +22,7 @@ from kvchat.tui.cli.output import QuietProgress, counts_line, note, print_json, 
 from kvchat.tui.cli.steps import describe_progress, turn_fields
 from kvchat.tui.printable import printable
 from kvchat.tui.render.progress import describe_restore
-from kvchat.tui.wording import describe_shortening
+from kvchat.tui.wording import counted, describe_shortening
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation, Shortening
@@ -192,10 +192,17 @@ def result_fields(chat_id: str | None, reply: Message) -> dict[str, object]:
 
 
 def _whole_logprobs(run: Run) -> tuple[float, ...] | None:
-    """None in place of a list with gaps, whose numbers could not be matched to tokens."""
-    # The token that ends a reply has no value. llama.cpp gives none for drafted tokens either.
-    missing = (run.completion_tokens or 0) - 1 - len(run.logprobs or ())
-    return None if missing > 0 and (run.accepted_tokens or not run.logprobs) else run.logprobs
+    """None if the server gave no values, or left out those of the tokens that it drafted."""
+    is_useless = _missing_logprobs(run) and (run.accepted_tokens or not run.logprobs)
+    return None if is_useless else run.logprobs
+
+
+def _missing_logprobs(run: Run) -> int:
+    if run.logprobs is None or run.completion_tokens is None:
+        return 0
+    # The token that ends a reply is counted, but has no value.
+    expected = run.completion_tokens - (run.finish_reason != "length")
+    return max(expected - len(run.logprobs), 0)
 
 
 class _Printer(QuietProgress):
@@ -242,6 +249,8 @@ class _Printer(QuietProgress):
             if self._thinking:
                 note("")
             note(_describe_warning(chat_id, reply))
+        if reply.run and (missing := _missing_logprobs(reply.run)):
+            note(f"The engine gave no log-probability for {counted(missing, 'token')}.")
         if self._as_json:
             turn = turn_fields(conversation.tree, reply, is_stored=bool(chat_id))
             warning = "; ".join(filter(None, [reply.warning, *self.turn_warnings])) or None

@@ -1,5 +1,6 @@
 """The tool loop, on a server that is not llama.cpp."""
 
+import cProfile
 import json
 import subprocess
 import sys
@@ -8,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from kvchat.backend.events import Delta, Notice, Status
+from kvchat.backend.events import Delta, Notice, Status, ToolCall
 from kvchat.sessions import (
     ChatSettings,
     ContextOverflow,
@@ -17,6 +18,7 @@ from kvchat.sessions import (
     image_attachment,
 )
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME
+from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.settings.config import Config, ToolSettings
 from tests.support.cli import start
 from tests.support.engines import is_gone, wait_until
@@ -168,6 +170,28 @@ def test_the_step_limit_ends_a_turn_that_can_go_on(chat, server, ran):
     chat.send("Go", listener=events.append)
     assert len(ran) == 2 and "limit of 2 steps" in notices(events)
     assert chat.extend().text == "Reply 4." and len(ran) == 3
+
+
+def test_a_late_step_of_a_long_turn_is_about_as_much_work_as_an_early_one(chat, server):
+    chat.tools.allow("add")
+
+    def python_calls_in_a_step(earlier_steps):
+        added = [chat.post("Go", after=None)]
+        for number in range(earlier_steps):
+            call = ToolCall(f"id-{number}", "add", json.dumps({"a": number, "b": 1}))
+            added.append(replace(new_message(added[-1].id, "assistant", ""), tool_calls=(call,)))
+            added.append(replace(new_message(added[-1].id, "tool", "3"), tool_call_id=call.id))
+        chat.add(added[1:])
+        profile = cProfile.Profile(builtins=False)
+        # The profile runs from the second call to the third.
+        switches = [profile.disable, profile.enable, lambda: None]
+        for _ in switches:
+            server.say(*calls(ADD))
+        chat.reply(lambda event: event == Status("running add") and switches.pop()())
+        return sum(entry.callcount for entry in profile.getstats())
+
+    # Each request still holds every message, which takes a few small calls for each.
+    assert python_calls_in_a_step(200) < 3.5 * python_calls_in_a_step(1)
 
 
 def test_a_long_result_is_cut_for_the_model_and_stored_whole(chat, server):
