@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -332,10 +332,8 @@ def _offer(conversation: "Conversation", error: ContextOverflow) -> "Shortening 
         note(f"  {way}: {what}, {describe_shortening(*costs[way])}")
     choices = click.Choice([*_OVERFLOW, "cancel"])
     default = suggested_way(costs) or "cancel"
-    choice: Shortening | Literal["cancel"] = click.prompt(
-        "Make room", default=default, type=choices, err=True
-    )
-    return None if choice == "cancel" else choice
+    choice = click.prompt("Make room", default=default, type=choices, err=True)
+    return None if choice == "cancel" else cast("Shortening", choice)
 
 
 def _with_resume_command(

@@ -58,12 +58,14 @@ def test_search(chats):
     assert run_json("search", 'NEAR("*') == []
 
 
-@pytest.mark.parametrize(
-    "command", [["list"], ["show", "esc"], ["search", "qzx"], ["delete", "esc"]]
-)
-def test_text_cannot_act_on_the_terminal(chats, command):
-    result = run(*command)
-    printed = result.stdout + result.stderr
+@pytest.mark.parametrize("command", [["list"], ["show", "esc"], ["search", "qzx"]])
+def test_a_pipe_gets_a_chats_own_characters(chats, command):
+    """`tests/faults/test_text.py` shows that a terminal does not."""
+    assert ESCAPES in run(*command).stdout
+
+
+def test_text_in_a_notice_cannot_act_on_a_terminal(chats):
+    printed = run("delete", "esc").stderr
     assert "␛]0;title␇" in printed and not set(printed) & set("\x1b\x07\x9b")
 
 
