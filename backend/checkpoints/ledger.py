@@ -170,10 +170,11 @@ def _ancestor_beyond_progress(db: sqlite3.Connection, checkpoint: int) -> int | 
     query = """SELECT c.id, min(m.kind = 'PROGRESS') FROM checkpoints child
         JOIN checkpoints c ON c.id = child.parent AND c.length < child.length
         LEFT JOIN marks m ON m.key = c.key AND m.digest = c.digest WHERE child.id = ?"""
-    while True:
-        checkpoint, is_progress = db.execute(query, (checkpoint,)).fetchone()
-        if not is_progress:
-            return checkpoint
+    ancestor: int | None = checkpoint
+    is_progress = True
+    while is_progress:
+        ancestor, is_progress = db.execute(query, (ancestor,)).fetchone()
+    return ancestor
 
 
 def held(db: sqlite3.Connection, remote_prefix: str | None = None) -> list[EvictionCandidate]:
