@@ -28,6 +28,7 @@ _OFF_AT_ZERO = (
     *("allowed_token_ids", "bad_words", "banned_*", "custom_token_bans", "ban_eos_token"),
     *("logits_processors", "min_tokens", "min_length", "stop_*", "stopping_strings"),
     *("include_stop_str_in_output", "no_stop_trim", "repetition_detection", "max_length"),
+    "n_indent",
     *("guided_*", "grammar_*", "structural_tag", "regex", "ebnf", "format"),
     # What the model is given.
     *("lora", "lora_path", "prompt_embeds", "image_data", "negative_prompt", "options", "preset"),
@@ -41,7 +42,7 @@ _OFF_AT_ONE = (
     *("tfs", "tfs_z", "typical", "rep_pen", "guidance_scale", "do_sample"),
     *("skip_special_tokens", "spaces_between_special_tokens", "add_bos_token"),
 )
-UNSUPPORTED: Unsupported = {
+_UNSUPPORTED: Unsupported = {
     "t_max_predict_ms": (0, -1),
     "truncate_prompt_tokens": (),
     # OpenRouter's fields for rewriting the prompt, and for adding search results to it.
@@ -119,7 +120,7 @@ class StructuredOutputs(ClosedFields):
 
 
 class Body(Samplers):
-    unsupported: ClassVar[Unsupported] = UNSUPPORTED | {"n_indent": (0,)}
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     # The served model answers, whatever name this gives.
     model: JsonValue = None
@@ -179,11 +180,11 @@ def _samplers(body: Body, model: ServedModel) -> dict[str, object]:
 
 
 def _only_constraint(body: Body, model: ServedModel) -> Constraint | None:
-    first, *others = list(_constraints(body)) or [None]
-    if first is None:
+    constraints = _constraints(body)
+    if (first := next(constraints, None)) is None:
         return None
-    for other in others:
-        if other and (other.schema, other.grammar) != (first.schema, first.grammar):
+    for other in constraints:
+        if (other.schema, other.grammar) != (first.schema, first.grammar):
             raise refusal(other.field, f"cannot be combined with `{first.field}`. Send only one.")
     if first.grammar and not model.takes_grammars:
         raise refusal(first.field, "needs llama.cpp, and this model is on another server.")
