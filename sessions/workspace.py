@@ -45,7 +45,7 @@ class Workspace:
         self.home = home if isinstance(home, Home) else Home.under(checked_path("home", home))
         self.config = config or load_config(self.home)
         self.store = Store(self.home)
-        self.activities = Activities()
+        self.activities = Activities(lambda chat_id: self.backend.runner(chat_id))
         # The sets of tools that each new chat starts with.
         self.new_chat_tools: Sequence[str] = ()
         self._conversations: dict[str, Conversation] = {}

@@ -76,9 +76,6 @@ class Packer:
         """How many tokens of `target` the states that are still being packed will give."""
         return max((_usable(job, namespace, keepers, target) for job in self._jobs), default=0)
 
-    def wait_for(self, namespace: CacheNamespace, owner: str, target: Tokens, held: int) -> None:
-        self.wait_for_usable(namespace, Keepers(owner=owner), target, held)
-
     def wait_for_usable(
         self, namespace: CacheNamespace, keepers: Keepers, target: Tokens, held: int
     ) -> None:

@@ -15,10 +15,6 @@ DAMAGED = "the checkpoint was damaged"
 TOO_LARGE = "the state is larger than the cache budget"
 
 
-def is_served(owner: str) -> bool:
-    return owner.startswith("serve:")
-
-
 class CacheError(KvchatError):
     """A state could not be stored or fetched. It costs time, and never ends a reply."""
 

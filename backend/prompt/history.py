@@ -6,8 +6,6 @@ from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
-from kvchat.backend.cache_policy import CachePolicy
-from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind
 from kvchat.backend.events import ToolCall
 from kvchat.backend.images import Image
 from kvchat.backend.prompt.chat_defaults import ChatDefaults
@@ -141,7 +139,6 @@ class History:
     system: str = ""
     # Without any, calls and results among the messages are shown to the model as text.
     tools: tuple[ToolDefinition, ...] = ()
-    policy: CachePolicy = field(default_factory=lambda: CachePolicy(""))
 
     @cached_property
     def prompt_digest(self) -> str:
@@ -202,18 +199,15 @@ class History:
         if (self.system, self.tools, self.options) != (other.system, other.tools, other.options):
             return False
         start = self.messages[: len(other.messages)]
-        return list(map(_as_seen, start)) == list(map(_as_seen, other.messages))
+        pairs = zip(start, other.messages, strict=False)
+        is_same = all(
+            mine is theirs or _as_seen(mine) == _as_seen(theirs) for mine, theirs in pairs
+        )
+        return is_same and len(start) == len(other.messages)
 
     def tag_after(self, count: int) -> str:
         """The owner's name for the point that follows `count` messages."""
         return self.messages[count - 1].tag if count else ROOT_TAG
-
-    def boundary_id(
-        self, count: int, kind: BoundaryKind = BoundaryKind.MESSAGE, latest: bool = False
-    ) -> BoundaryId:
-        """The id of a state that follows `count` messages."""
-        tag, policy = self.tag_after(count), self.policy
-        return BoundaryId(policy.owner, self.prompt_digest, tag, kind, latest, policy.group)
 
 
 def _as_seen(message: HistoryMessage) -> tuple[object, ...]:

@@ -1,19 +1,19 @@
 """Answers another program's request as one turn of the backend."""
 
 import sys
-from dataclasses import replace
+from functools import partial
 
 from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
-from kvchat.backend.events import Report, ignore
+from kvchat.backend.events import Event, Notice, Report, SaveState, ignore
 from kvchat.backend.prompt.history import History
 from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
 from kvchat.backend.serve.parsing import ClientRequest
 from kvchat.backend.serve.tags import tagged
-from kvchat.backend.serve.thread_queue import ThreadQueue
 from kvchat.backend.service import Backend
+from kvchat.backend.thread_queue import ThreadQueue
 from kvchat.backend.turns.request import Outcome, Request
 from kvchat.backend.waiting import cancellable
 
@@ -39,25 +39,36 @@ class Answerer:
         """Stream the reply into `outcome`. True if it was a side request, and so is not saved."""
         history = tagged(asked.history)
         with cancellable(report, cancel), self.conversations.turn(history) as conversation:
+            runner = self._backend.runner(conversation.owner)
             keep = Keep.SLOT if conversation.is_side else Keep.CHECKPOINTS
             policy = CachePolicy(conversation.owner, SERVED_GROUP, exact=asked.exact, keep=keep)
-            history = replace(history.with_options(day=conversation.day), policy=policy)
+            history = history.with_options(day=conversation.day)
             behaviour = self._learn_behaviour(client, conversation, history)
             if not _goes_on_from(conversation.answered, history):
                 # The backend would give up that save for a chat's next request. Here it may be
                 # another client's, who began with the same words and will be back.
-                self._backend.wait_for_save(conversation.owner, ignore, cancel)
+                runner.wait_for_save(ignore, cancel)
 
             def as_resent(answered: History) -> History | None:
-                saved = replace(policy, keep=Keep.CHECKPOINTS)
-                conversation.answered = answered = tagged(replace(answered, policy=saved))
+                conversation.answered = answered = tagged(answered)
                 conversation.is_side &= (outcome.completion_tokens or 0) <= _LONGEST_SIDE_REPLY
                 return None if conversation.is_side else behaviour.applied_to(answered)
 
             # The reply's tag is empty because it depends on the text: `as_resent` sets it.
-            request = Request(history, asked.sampling, report, cancel, "", outcome, as_resent)
+            request = Request(
+                history,
+                policy,
+                asked.sampling,
+                report,
+                cancel,
+                "",
+                outcome,
+                as_resent,
+                old_messages=conversation.old_messages,
+                report_save=partial(_report_problems, report),
+            )
             with self._queue.front(self._width(), "other requests"):
-                self._backend.generate(self._target, request)
+                runner.reply(self._target, request)
             return conversation.is_side
 
     def _width(self) -> int:
@@ -75,6 +86,12 @@ class Answerer:
         for oldest in list(self._behaviours)[:-_KEPT_CLIENTS]:
             self._behaviours.pop(oldest, None)
         return behaviour
+
+
+def _report_problems(report: Report, event: Event) -> None:
+    """The request has ended by the time of its save, so only the log can hear of a failure."""
+    if isinstance(event, Notice | SaveState):
+        report(event)
 
 
 def _goes_on_from(answered: History | None, history: History) -> bool:

@@ -4,14 +4,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import date
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.events import ignore
 from kvchat.backend.prompt.history import History
 from kvchat.backend.serve.tags import anchor_of, anchors
-from kvchat.backend.serve.thread_queue import ThreadQueue
 from kvchat.backend.service import Backend
 from kvchat.backend.tokens import digest_of
 
@@ -35,9 +34,10 @@ class ServedConversation:
     answered: History | None = None
     is_side: bool = False
     used_at: float = 0.0
-    # Requests in its queue, or about to join. The backend takes one call for an owner at a time.
+    # How many messages of the request under way have been seen before, in any version.
+    old_messages: int = 0
+    # Requests that are under way, or wait for their turn.
     users: int = 0
-    queue: ThreadQueue = field(default_factory=ThreadQueue)
 
     @property
     def day(self) -> date:
@@ -58,11 +58,12 @@ class Conversations:
     @contextmanager
     def turn(self, history: History) -> Iterator[ServedConversation]:
         """The conversation of a tagged history, once its earlier requests have ended."""
-        owner = self._owner(history)
+        owner, old_messages = self._find(history)
         with self._guard:
             conversation = self._known.setdefault(owner, ServedConversation(owner, is_side=True))
             conversation.users += 1
         with self._held(conversation):
+            conversation.old_messages = old_messages
             conversation.is_side = conversation.is_side and self._is_side_request(history)
             try:
                 yield conversation
@@ -82,7 +83,7 @@ class Conversations:
                 conversation.users += 1
         for conversation in old:
             with self._held(conversation):
-                self._backend.wait_for_save(conversation.owner, ignore, Cancel())
+                self._backend.runner(conversation.owner).wait_for_save(ignore, Cancel())
                 with self._guard:
                     if conversation.users == 1:
                         del self._known[conversation.owner]
@@ -93,29 +94,39 @@ class Conversations:
     def _held(self, conversation: ServedConversation) -> Iterator[None]:
         """The caller has counted itself among the users."""
         try:
-            with conversation.queue.front(1, "an earlier request of the same conversation"):
+            with self._backend.runner(conversation.owner).in_order():
                 yield
         finally:
             with self._guard:
                 conversation.users -= 1
 
-    def _owner(self, history: History) -> str:
-        """That of the latest reply in the history that is known, or else one for its opening."""
+    def _find(self, history: History) -> tuple[str, int]:
+        """The owner of the latest reply that is known, and the number of messages up to it.
+
+        A history with no such reply gets an owner that is named after its opening.
+        """
         if wanted := anchors(history):
             # A reply reaches the index only when its state is saved.
-            answered = [each.answered for each in list(self._known.values()) if each.answered]
-            owners = {each.messages[-1].tag: each.policy.owner for each in answered}
+            recent = list(self._known.values())
+            owners = {
+                each.answered.messages[-1].tag: each.owner for each in recent if each.answered
+            }
             tags = [message.tag for message in reversed(history.messages)]
             if not any(tag in owners for tag in tags):
                 stored = self._backend.owners_by_tag(SERVED_GROUP, wanted)
                 owners = stored | owners
             owners |= {anchor_of(tag): owner for tag, owner in owners.items()}
             if known := next((name for name in (*tags, *wanted) if name in owners), None):
-                return owners[known]
+                counts = enumerate(history.messages, 1)
+                found = [
+                    count for count, each in counts if known in (each.tag, anchor_of(each.tag))
+                ]
+                # A text completion is one message, which holds the known reply somewhere.
+                return owners[known], max(found, default=1)
         first = history.messages[next(iter(history.questions()), 0)]
         opening = first.text[:_SHORT] if history.is_text else first.tag
         name = digest_of([history.system, history.tools, opening])
-        return f"serve:{history.options.day}:{name}"
+        return f"serve:{history.options.day}:{name}", 0
 
     def _is_side_request(self, history: History) -> bool:
         """Whether it is a short, single question that comes beside another conversation."""

@@ -6,6 +6,7 @@ from datetime import date
 
 import uvicorn
 
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import LocalTarget, Target
 from kvchat.backend.errors import KvchatError
@@ -51,7 +52,8 @@ class Server:
         )
         # This examines the template, which the first request would otherwise wait for.
         empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))
-        self._backend.prepare(self._target, CheckSaved(empty), ignore, Cancel())
+        job = CheckSaved(empty, CachePolicy(owner=""))
+        self._backend.runner(job.policy.owner).prepare(self._target, job, ignore, Cancel())
         answerer = Answerer(self._backend, self._target)
         endpoint = Endpoint(self._home, answerer, parser, model, key, self.is_local, monitor)
         self._uvicorn = _Uvicorn(endpoint)

@@ -1,7 +1,7 @@
 """From a target to a slot: finding its engine, and waiting for a turn at it."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -94,21 +94,28 @@ class Connector:
         images: bool = False,
         background: bool = False,
         avoid_gpu: bool = False,
+        only: Engine | None = None,
     ) -> Iterator[QueueHead]:
         """Wait to be first in the target's queue, with its engine running.
 
-        With `images`, the engine has the model's projector.
+        With `images`, the engine has the model's projector. With `only`, no engine is started:
+        EngineError is raised unless that one is still running.
         """
         progress = partial(self._report, report, cancel)
         with cancellable(report, cancel):
+            connect: Callable[[], Engine]
             if isinstance(target, ServerTarget):
                 pool = server_pool(self._home, target)
                 connect = partial(self._reach_server, target, progress, cancel, images)
+            elif only:
+                pool, connect = self._run.pool, lambda: only
             else:
                 pool, spec = self._run.pool, self._resolve(target, progress, cancel, images)
                 connect = partial(self._local.ensure, spec, drained, progress, cancel, avoid_gpu)
             with Queue(pool).head(background) as ticket:
                 engine = connect()
+                if only and not (engine.instance == only.instance and is_up(self._home, engine)):
+                    raise EngineError("the engine has stopped")
                 if isinstance(target, LocalTarget):
                     defaults = defaults_for(engine.about.model, target.settings.extra_args)
                     engine = replace(engine, defaults=defaults)

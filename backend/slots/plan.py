@@ -13,6 +13,8 @@ LONG_MESSAGE = 64
 FRAMING_TOKENS = 32
 # The engine keeps a way back to this many tokens before the end of each request.
 ENGINE_REWIND = 4
+_RESTORED_BYTES_PER_SECOND = 1e9
+_STEP_SECONDS = 1.0
 
 
 class Action(Enum):
@@ -26,13 +28,17 @@ class Action(Enum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Start:
     action: Action
     # How many tokens are in place after the action.
     position: int
+    # Tokens of a reply past the position, which the engine reuses if one request spans them.
+    reply_ahead: int = 0
+    # What RESTORE restores.
+    checkpoint: Checkpoint | None = None
 
 
-COLD = Plan(Action.COLD, 0)
+COLD = Start(Action.COLD, 0)
 
 
 def from_slot(
@@ -41,29 +47,44 @@ def from_slot(
     target: Tokens,
     can_cut_back: bool,
     ends_in_reply: bool = False,
-) -> Plan:
+) -> Start:
     """What the slot alone can give towards holding exactly `target`."""
     if held is None or held.user.namespace_key != key:
         return COLD
     common = common_length(held.tokens, target)
+    reply_ahead = held.reply_length if common == len(held.tokens) else 0
     if held.reply_from is None and common == len(held.tokens):
-        return Plan(Action.KEEP, common)
+        return Start(Action.KEEP, common)
     if can_cut_back:
-        return Plan(Action.KEEP, common) if common > NEGLIGIBLE else COLD
+        return Start(Action.KEEP, common, reply_ahead) if common > NEGLIGIBLE else COLD
     # Any other state goes back only within its last request, by the engine's own means.
     if held.reply_from is None or common < max(held.reply_from, 1):
         return COLD
     # A target that ends in a reply could equal the slot, which aborts older engines. So rewind.
     if common < len(target) and not (ends_in_reply and common == len(held.tokens)):
-        return Plan(Action.STEP_BACK, common)
+        return Start(Action.STEP_BACK, common, reply_ahead)
     # Older engines also abort when they land on a point of their own with nothing left to read.
     common = min(common, len(held.tokens) - 1)
     if common <= held.reply_from or common == len(held.tokens) - ENGINE_REWIND:
         return COLD
-    return Plan(Action.REWIND, common)
+    return Start(Action.REWIND, common)
 
 
-def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
+def answering_again(held: SlotContents | None, key: str, prompt: Tokens, drafted: int) -> Start:
+    """What the slot gives for another reply to the very prompt that it has just answered.
+
+    The engine steps back to just before the prompt's end, and can do so any number of times.
+    """
+    if held is None or held.user.namespace_key != key or held.reply_from is None:
+        return COLD
+    position = len(prompt) - ENGINE_REWIND
+    # A reply's last token is never read, and a prompt that equals the slot aborts older engines.
+    holds_more = held.reply_length - drafted > 1
+    can_step_back = holds_more and held.reply_from <= position and held.tokens == prompt
+    return Start(Action.STEP_BACK, position) if can_step_back else COLD
+
+
+def choose(slot: Start, checkpoint: Checkpoint | None, boundary: int) -> Start:
     """Restore if that spares reading old history, or much of the message after `boundary`."""
     if checkpoint is None:
         return slot
@@ -72,16 +93,21 @@ def choose(slot: Plan, checkpoint: Checkpoint | None, boundary: int) -> Plan:
         worthwhile = checkpoint.shared == checkpoint.length or gain > NEGLIGIBLE
     else:
         worthwhile = gain > (NEGLIGIBLE if slot.position < boundary else LONG_MESSAGE // 2)
-    return Plan(Action.RESTORE, checkpoint.shared) if worthwhile else slot
+    return Start(Action.RESTORE, checkpoint.shared, 0, checkpoint) if worthwhile else slot
 
 
-def is_chance_match(checkpoint: Checkpoint, boundary: int, wanted: int) -> bool:
-    """Whether a sibling's state leads only because its message opens with the same few tokens.
+def is_worth_cutting(
+    checkpoint: Checkpoint, instead: int, old: int, tokens_per_second: float | None
+) -> bool:
+    """Whether to restore a long state for its start, when `instead` tokens can be had cheaply.
 
-    The boundary's own state is then better: it is smaller, and may be unpacked already.
+    Every chat's state opens like every other's for a few tokens, which is no reason to load it.
     """
-    parts_early = checkpoint.shared < min(checkpoint.length, wanted)
-    return parts_early and 0 < checkpoint.shared - boundary <= NEGLIGIBLE // 2 and boundary > 0
+    gain = checkpoint.shared - instead
+    if min(checkpoint.shared, old) - instead > NEGLIGIBLE:
+        return True
+    restore_seconds = checkpoint.size / _RESTORED_BYTES_PER_SECOND
+    return gain > NEGLIGIBLE and gain / (tokens_per_second or 1) > restore_seconds
 
 
 def retry_points(prompt: Tokens, next_boundary: Tokens, slides: bool) -> list[int]:
@@ -94,8 +120,8 @@ def retry_points(prompt: Tokens, next_boundary: Tokens, slides: bool) -> list[in
     return [common] if len(prompt) - common <= near else [common, len(prompt) - 1]
 
 
-def step_size(tokens_per_second: float | None, seconds: float) -> int:
+def step_size(tokens_per_second: float | None) -> int:
     """Tokens for one request. Between requests the slot is known, so work can stop there."""
     if tokens_per_second is None:
         return 64
-    return min(max(int(tokens_per_second * seconds) // 32 * 32, 32), 8192)
+    return min(max(int(tokens_per_second * _STEP_SECONDS) // 32 * 32, 32), 8192)

@@ -1,7 +1,17 @@
 """What is known of a chat's checkpoints without an engine."""
 
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 
+from kvchat.backend.cache_policy import CachePolicy
+from kvchat.backend.checkpoints.cache import Cache
+from kvchat.backend.checkpoints.staging import Staging
+from kvchat.backend.engine.spec import known_signature
+from kvchat.backend.engine.state import RunFolder, running_engine
+from kvchat.backend.engine.target import ServerTarget, Target
+from kvchat.backend.home import Home
+from kvchat.backend.prompt.save_points import boundary_id
+from kvchat.backend.slots.pool import is_resident
 from kvchat.backend.checkpoints.boundary_index import BoundaryIndex
 from kvchat.backend.checkpoints.records import (
     SHARED,
@@ -55,36 +65,49 @@ def adapted(index: BoundaryIndex, signature: str | None, history: History) -> Hi
     return history.with_options(thinking_matters=known.get("thinking_matters", True))
 
 
-def coverage(index: BoundaryIndex, signature: str | None, history: History) -> Coverage | None:
+def coverage(index: BoundaryIndex, signature: str | None, history: History, policy: CachePolicy) -> Coverage | None:
     """None if no engine with this signature has saved here."""
-    if (namespace := _known_namespace(index, signature, history)) is None:
+    if (namespace := _known_namespace(index, signature, policy)) is None:
         return None
     prompt_digest = adapted(index, signature, history).prompt_digest
-    found = index.of_owner(namespace, history.policy.owner, prompt_digest)
-    retries = index.of_owner(namespace, history.policy.owner, prompt_digest, BoundaryKind.RETRY)
+    found = index.of_owner(namespace, policy.owner, prompt_digest)
+    retries = index.of_owner(namespace, policy.owner, prompt_digest, BoundaryKind.RETRY)
     return Coverage(found, namespace.can_cut_back, index.speed(namespace), retries)
 
 
-def likely_checkpoint(
-    index: BoundaryIndex, signature: str | None, history: History
+def unpacking_ahead(
+    home: Home, cache: Cache, target: Target, history: History | None, policy: CachePolicy
+) -> AbstractContextManager[None]:
+    """Unpack the likely checkpoint while the model loads and the prompt is tokenised."""
+    run, checkpoint = RunFolder(home.run), None
+    if history and not isinstance(target, ServerTarget):
+        state = running_engine(home)
+        if not (state and is_resident(run.slots, state.instance, policy.owner)):
+            signature = known_signature(home, target)
+            checkpoint = _likely_checkpoint(cache.boundary_index, signature, history, policy)
+    return cache.unpacker.ahead(checkpoint, Staging(run.staging, cache.client, own=True))
+
+
+def _likely_checkpoint(
+    index: BoundaryIndex, signature: str | None, history: History, policy: CachePolicy
 ) -> Checkpoint | None:
     """The checkpoint that work on this history will probably begin from."""
-    if (namespace := _known_namespace(index, signature, history)) is None:
+    if (namespace := _known_namespace(index, signature, policy)) is None:
         return None
     history, count = adapted(index, signature, history), len(history.messages)
     candidates = (
-        history.boundary_id(count, BoundaryKind.RETRY),
-        history.boundary_id(count),
-        history.boundary_id(history.last_question),
+        boundary_id(policy, history, count, BoundaryKind.RETRY),
+        boundary_id(policy, history, count),
+        boundary_id(policy, history, history.last_question),
     )
     return next(filter(None, (index.checkpoint_at(namespace, each) for each in candidates)), None)
 
 
 def _known_namespace(
-    index: BoundaryIndex, signature: str | None, history: History
+    index: BoundaryIndex, signature: str | None, policy: CachePolicy
 ) -> CacheNamespace | None:
     if not (known := index.recall(f"engine {signature}")):
         return None
     return CacheNamespace(
-        **known["spaces"][history.policy.exact] | {"scope": history.policy.scope or SHARED}
+        **known["spaces"][policy.exact] | {"scope": policy.scope or SHARED}
     )

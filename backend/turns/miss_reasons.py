@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 
+from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.checkpoints.records import BoundaryKind
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.template_dates import reads_the_clock
 from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.save_points import boundary_id
 from kvchat.backend.slots.checkpoints import SlotCheckpoints, namespace_of
 from kvchat.backend.tokens import digest_of
 
@@ -33,10 +35,10 @@ _CHANGES = {
 }
 
 
-def conditions_of(engine: Engine, history: History) -> dict[str, str]:
+def conditions_of(engine: Engine, history: History, policy: CachePolicy) -> dict[str, str]:
     """All that the state of this prompt depends on. It holds no paths and none of the text."""
     images = {"projector": str(engine.projector_token)} if history.images else {}
-    return namespace_of(engine, history.policy.scope, history.policy.exact).fingerprint | {
+    return namespace_of(engine, policy.scope, policy.exact).fingerprint | {
         **({"tools": digest_of(history.tools)} if history.tools else {}),
         **images,
         "model": engine.about.model,
@@ -44,8 +46,8 @@ def conditions_of(engine: Engine, history: History) -> dict[str, str]:
         "template": digest_of(engine.template),
         "system": digest_of(history.system),
         "thinking": str(history.options.thinks if history.options.thinking_matters else None),
-        "summary": history.policy.summary,
-        "scope": history.policy.scope or "",
+        "summary": policy.summary,
+        "scope": policy.scope or "",
         **({"effort": history.options.template_effort} if history.options.template_effort else {}),
         **history.options.defaults.as_conditions(),
     }
@@ -64,35 +66,42 @@ def changed(before: Mapping[str, str] | None, now: Mapping[str, str]) -> str | N
     return reason or ("the image projector changed" if was and is_now and was != is_now else None)
 
 
-def why_missed(checkpoints: SlotCheckpoints, history: History, was_live: bool) -> str:
+def why_missed(
+    checkpoints: SlotCheckpoints, history: History, was_live: bool, has_earlier_turns: bool
+) -> str:
     """The reason for a miss in which nothing failed. Ask before the turn notes its boundaries.
 
-    `was_live` means that the slot still held this chat's last reply.
+    `was_live` means that the slot still held this chat's last reply. `has_earlier_turns` means
+    that only the last user message, and any reply that is continued, have to be read.
     """
-    cache, engine = checkpoints.cache, checkpoints.engine
-    boundary = checkpoints.recall(history.boundary_id(history.last_question))
+    cache, engine, policy = checkpoints.cache, checkpoints.engine, checkpoints.policy
+    boundary = checkpoints.recall(boundary_id(policy, history, history.last_question))
     if step := history.last_step:
-        boundary = checkpoints.recall(history.boundary_id(step, BoundaryKind.STEP))
+        boundary = checkpoints.recall(boundary_id(policy, history, step, BoundaryKind.STEP))
     if boundary and boundary.fate and not boundary.saved and not was_live:
         return boundary.fate
-    if reason := changed(history.policy.conditions, conditions_of(engine, history)):
+    if reason := changed(policy.conditions, conditions_of(engine, history, policy)):
         return reason
-    latest = cache.boundary_index.latest_namespace(history.policy.owner)
+    latest = cache.boundary_index.latest_namespace(policy.owner)
     if latest and (reason := changed(latest[1].fingerprint, checkpoints.namespace.fingerprint)):
         return reason
     if cache.store.index.was_damaged:
         return "the cache's index was damaged"
-    if step and history.policy.exact:
+    if step and policy.exact:
         return "exact mode reads a turn from its start at each step"
+    if has_earlier_turns and not step:
+        is_continued = history.messages[-1].role == "assistant"
+        what = "a reply that is continued" if is_continued else "the message that is retried"
+        return f"{what} has no checkpoint of its own"
     if was_live:
         return NOT_READ_BACK
+    if policy.keep is Keep.NOTHING:
+        return "a chat that stores nothing makes no checkpoints"
     if boundary and boundary.saved and reads_the_clock(engine.template):
         return "the server's template prints today's date"
-    if history.messages[-1].role == "assistant":
-        return "a reply that is continued is read again"
-    if history.policy.conditions and not (step or boundary) and _follows_tool_turn(history):
+    if policy.conditions and not (step or boundary) and _follows_tool_turn(history):
         return "the template rewrites a tool turn once it is over, and that had not been read yet"
-    if history.policy.conditions is None or cache.boundary_index.tags(history.policy.owner):
+    if policy.conditions is None or cache.boundary_index.tags(policy.owner):
         return "this part of the chat has no checkpoint yet"
     return "the chat's checkpoints are gone: the cache was cleared, or lost its index"
 

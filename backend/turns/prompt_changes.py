@@ -58,9 +58,9 @@ def describe_change(
     """
     newest = partial(checkpoints.cache.boundary_index.newest_states, checkpoints.namespace)
     # A new session has no states, but may be like an earlier one except for a date.
-    states = newest(Keepers(owner=history.policy.owner), _STATES_COMPARED) or [
+    states = newest(Keepers(owner=checkpoints.policy.owner), _STATES_COMPARED) or [
         state
-        for state in newest(Keepers(history.policy.group), _STATES_COMPARED)
+        for state in newest(Keepers(checkpoints.policy.group), _STATES_COMPARED)
         if _has_most(state, prompt[:old])
     ]
     shared = [common_length(state, prompt) for state in states]

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.events import Counts, Report, ToolCall
+from kvchat.backend.events import Counts, Report, ToolCall, ignore
 from kvchat.backend.prompt.history import History, HistoryMessage, Layout
 from kvchat.backend.prompt.parts import Part, Reasoning, Text, ThinkTags
 from kvchat.backend.turns.counting import BackgroundDelay, Span
@@ -53,6 +54,7 @@ class Request:
     """Asks for a reply to `history`, or for more of the reply that it ends in."""
 
     history: History
+    policy: CachePolicy
     sampling: Sampling
     report: Report
     cancel: Cancel
@@ -62,6 +64,11 @@ class Request:
     # For other programs, which may change a reply before they send it back: turns the history
     # with its reply into what they will send, or into None if they will not go on from it.
     as_resent: Callable[[History], History | None] = lambda history: history
+    # How many of the messages are older history: all of them for a retry. None stands for all
+    # but the last user message, or the last tool results.
+    old_messages: int | None = None
+    # Hears of the save after the reply, on that save's own thread.
+    report_save: Report = ignore
 
     # The backend fills in the rest.
 
@@ -80,10 +87,16 @@ class Request:
     @property
     def is_first(self) -> bool:
         """Whether there is no older text: a new chat's system prompt is new too."""
+        if self.old_messages is not None:
+            return self.old_messages == 0
+        return self.policy.conditions is None and len(self.history.messages) == 1
+
+    @property
+    def old_message_count(self) -> int:
         history = self.history
-        if history.options.layout is Layout.AS_SENT:
-            return all(message.role in ("system", "user") for message in history.messages)
-        return history.policy.conditions is None and len(history.messages) == 1
+        if self.old_messages is not None:
+            return self.old_messages
+        return len(history.messages) if self.continues else history.last_step or history.last_question
 
     def next_history(self, interrupted: bool) -> History | None:
         """What the next request will begin with. None if none will go on from this reply."""

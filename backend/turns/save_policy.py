@@ -11,7 +11,7 @@ _SHARE_OF_TIME = 0.1
 # But a boundary is saved once reading to it again would cost this many writes.
 _MOST_WRITES_TO_REREAD = 5
 # A kill in the middle of a long message loses at most about this much reading.
-PARTIAL_SECONDS = 20
+PROGRESS_SECONDS = 20
 _SLOW_WRITE_SECONDS = 0.5
 _SHORTEST_PAUSE_SECONDS = 3
 _WEAR_FACTOR = 10
@@ -32,7 +32,7 @@ class SaveCosts:
     seconds_since_save: float = 0.0
     # Whether any later state can be cut back to this one.
     can_cut_back: bool = False
-    # Whether it is closer to the last checkpoint than `cache.min_step`.
+    # Whether it is too close to the last checkpoint, such as closer than `cache.min_step`.
     is_too_close: bool = False
     # Whether the engine's whole file goes to the SSD, for want of a RAM disk.
     wears_disk: bool = False
@@ -53,15 +53,22 @@ def decide(boundary: BoundaryId, costs: SaveCosts, back_to_back: bool) -> Decisi
     optional_write = costs.optional_write_seconds
     is_cheap = optional_write <= _SHARE_OF_TIME * costs.seconds_since_save
     is_costly_to_lose = reread is None or reread >= _MOST_WRITES_TO_REREAD * write
+    # A dense state is cut back to wherever a later prompt differs, so it needs no such help.
+    helps_a_change = not (costs.can_cut_back or costs.is_too_close)
     if boundary.kind is BoundaryKind.PROGRESS:
-        worthwhile = (reread or 0) >= max(PARTIAL_SECONDS, PARTIAL_SECONDS * optional_write)
+        is_affordable = reread is None or optional_write <= _SHARE_OF_TIME * reread
+        is_overdue = (reread or 0) >= PROGRESS_SECONDS * max(1, optional_write)
+        worthwhile = is_overdue or (helps_a_change and is_affordable)
+    elif boundary.kind is BoundaryKind.DIVERGENCE:
+        worthwhile = helps_a_change and (reread is None or write <= reread)
     elif boundary.kind is BoundaryKind.ATTACHMENTS:
-        # Even if a later state could be cut back to it: other chats do not see that one.
+        # Even if a later state could be cut back to it: this one is smaller, and evicted later.
         worthwhile = reread is None or write <= reread
     elif boundary.kind is BoundaryKind.STEP:
         # The user waits during a whole tool turn, so each step is saved as in a script.
         worthwhile = is_cheap or is_costly_to_lose
     elif boundary.kind is not BoundaryKind.MESSAGE:
+        # These are the states for `/retry` and `/continue`.
         worthwhile = optional_write <= (reread or 0)
     elif boundary.message_tag == ROOT_TAG:
         # Every new chat starts from the system prompt.

@@ -4,47 +4,19 @@ from dataclasses import replace
 
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.errors import ContextOverflow, EngineError, RequestRefused
-from kvchat.backend.events import Counts, Notice, Reading, SaveState
+from kvchat.backend.events import Counts, Notice, Reading
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.image_parts import without_images
 from kvchat.backend.prompt.rendering import PromptRenderer
-from kvchat.backend.slots.connector import QueueHead
 from kvchat.backend.tokens import NEGLIGIBLE
 from kvchat.backend.turns.counting import count_prompt
 from kvchat.backend.turns.cut_prompts import check_whole_prompt_was_read, fewest_tokens
 from kvchat.backend.turns.image_support import NOT_SAVED, after_refusal
-from kvchat.backend.turns.jobs import JobRun
 from kvchat.backend.turns.miss_reasons import changed, conditions_of
 from kvchat.backend.turns.request import Request
 from kvchat.backend.turns.stream import request_body, stream_reply
 
 _NO_SAVING = "the server no longer had the chat in memory, and cannot save it"
-
-
-class UncachedResponder:
-    """Has no slot to take and nothing to save, so any number can be at work at once."""
-
-    def __init__(self, head: QueueHead) -> None:
-        self.head = head
-        # With no slot to lock, only its place in the queue keeps kvchat's engine from replacement.
-        if not head.engine.is_own:
-            head.leave()
-
-    def reply(self, request: Request) -> bool:
-        reply_uncached(self.head.engine, request)
-        return True
-
-    def save_turn(self, run: JobRun) -> bool:
-        self.prepare(run)
-        return True
-
-    def prepare(self, run: JobRun) -> None:
-        problem = "this server cannot save its state"
-        run.result.problem = NOT_SAVED if self.head.engine.pool else problem
-        run.report(SaveState("unavailable", reason=run.result.problem))
-
-    def release(self) -> None:
-        pass
 
 
 def reply_uncached(engine: Engine, request: Request) -> None:
@@ -59,7 +31,7 @@ def reply_uncached(engine: Engine, request: Request) -> None:
 
 def _reply(engine: Engine, request: Request) -> None:
     history, outcome = request.history, request.outcome
-    outcome.conditions = conditions_of(engine, history)
+    outcome.conditions = conditions_of(engine, history, request.policy)
     fewest = 0
     if not engine.dialect.refuses_long_prompts:
         fewest = fewest_tokens(PromptRenderer(engine).messages(without_images(history)))
@@ -68,7 +40,7 @@ def _reply(engine: Engine, request: Request) -> None:
     old = _old_tokens(engine, request)
     if engine.pool:
         request.report(Notice(f"A restart reads this chat again: {NOT_SAVED}. Newer builds can."))
-    reason = changed(history.policy.conditions, outcome.conditions) or _NO_SAVING
+    reason = changed(request.policy.conditions, outcome.conditions) or _NO_SAVING
     if history.tools and reason == _NO_SAVING:
         reason = "the server had not read the tool calls as it shows them, and cannot read ahead"
 

@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TYPE_CHECKING
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
@@ -13,6 +14,9 @@ from kvchat.backend.errors import Cancelled, KvchatError
 from kvchat.backend.events import Report, ignore
 from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
 from kvchat.sessions.arguments import check_callable
+
+if TYPE_CHECKING:
+    from kvchat.backend.turns.runner import TurnRunner
 
 _STOP_SECONDS = 10
 
@@ -41,9 +45,10 @@ class _Activity:
 
 
 class Activities:
-    """Owns the `Cancel` of each running piece of work, and lets a chat run one at a time."""
+    """Owns the `Cancel` of each running piece of work. A chat's runner keeps its work in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, runner_of: Callable[[str], "TurnRunner"]) -> None:
+        self._runner_of = runner_of
         self._running: list[_Activity] = []
         self._guard = threading.Lock()
 
@@ -69,11 +74,8 @@ class Activities:
                 for other in earlier:
                     # A model that is loading or downloading goes on, unless it is the wrong one.
                     other.cancel.preempt() if other.target == target else other.cancel.stop()
-                wait = Wait(lambda: "this chat's background work to end", silent_for=2)
-                for other in earlier:
-                    while other.chat_id == chat_id and not other.ended.wait(POLL_SECONDS):
-                        wait.check()
-                yield mine.cancel
+                with self._runner_of(chat_id).in_order():
+                    yield mine.cancel
         finally:
             with self._guard:
                 self._running.remove(mine)

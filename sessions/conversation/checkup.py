@@ -30,25 +30,24 @@ class Checkup:
 def check_resuming(empty_chat: Conversation, listener: Listener) -> Checkup:
     """Nothing is stored in the chat, so its checkpoints go when the workspace closes."""
     backend, target, cancel = empty_chat.workspace.backend, empty_chat.target(), Cancel()
+    policy = empty_chat.cache_policy(None)
 
     def answer(history: History, save_state: bool) -> Message:
         start = new_message(None, "assistant", "")
-        request = ReplyRequest(target, history, _SAMPLING, start, save_state=save_state)
+        request = ReplyRequest(target, history, policy, _SAMPLING, start, save_state=save_state)
         return generate(backend, request, listener, cancel)
 
     question = HistoryMessage.of("user", _QUESTION.format(empty_chat.chat.id), tag="first")
     history = empty_chat.history(None).then(question)
     first = answer(history, save_state=True)
     history = history.then(history_message(first))
-    saved = backend.prepare(target, Resume(history), listener, cancel)
+    saved = backend.runner(policy.owner).prepare(target, Resume(history, policy), listener, cancel)
     engine = backend.engine(target, listener, cancel)
     if saved.problem:
         return Checkup(engine, False, f"nothing was saved: {saved.problem}")
 
     backend.restart(target, listener, cancel)
-    history = replace(
-        history, policy=replace(history.policy, conditions=(first.run or Run()).conditions)
-    )
+    policy = replace(policy, conditions=(first.run or Run()).conditions)
     history = history.then(HistoryMessage.of("user", "And the step?", tag="second"))
     counts = (answer(history, save_state=False).run or Run()).counts
     resumes = counts.cache_source == "disk" and (counts.reprocessed_tokens or 0) <= NEGLIGIBLE

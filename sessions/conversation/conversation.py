@@ -6,13 +6,14 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Literal, Protocol
 
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.errors import Cancelled, ContextOverflow, ProtocolError, RequestRefused
 from kvchat.backend.events import ignore
 from kvchat.backend.home import Home
 from kvchat.backend.images import Image
-from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.history import History, HistoryMessage
 from kvchat.sessions.arguments import check_callable, check_type
 from kvchat.sessions.chat.events import Listener, Replayed
 from kvchat.sessions.chat.records import (
@@ -28,11 +29,12 @@ from kvchat.sessions.conversation.activities import Activities, ActivityKind
 from kvchat.sessions.conversation.editing import ACTIVE, After, Attachable, ChatEditor, new_message
 from kvchat.sessions.conversation.histories import (
     MessageConverter,
+    build_cache_policy,
     build_history,
+    content_parts,
     context_path,
     estimate_image,
     estimate_tokens,
-    material_length,
     pinned_tags,
     preamble,
     prompt_text,
@@ -46,7 +48,8 @@ from kvchat.sessions.store.chats import Store
 # The code that drives an engine is imported where it is used, so that a chat opens without it.
 if TYPE_CHECKING:
     from kvchat.backend.service import Backend
-    from kvchat.backend.turns.jobs import Job, PrepareResult
+    from kvchat.backend.turns.background import PrepareResult
+    from kvchat.backend.turns.jobs import Job
     from kvchat.sessions.conversation.costs import Costs, ShorteningCost
     from kvchat.sessions.conversation.toolbox import Toolbox
     from kvchat.sessions.conversation.turn import Turn
@@ -111,7 +114,13 @@ class Conversation(ChatEditor):
         """Chooses this chat's tools, and says which may run."""
         from kvchat.sessions.conversation.toolbox import Toolbox
 
-        return Toolbox(self, self.workspace, self.target, partial(self.history, None))
+        return Toolbox(
+            self,
+            self.workspace,
+            self.target,
+            partial(self.history, None),
+            partial(self.cache_policy, None),
+        )
 
     @property
     def may_use_tools(self) -> bool:
@@ -239,7 +248,7 @@ class Conversation(ChatEditor):
     def save(self, listener: Listener = ignore) -> None:
         """Wait until the state after the last reply is on disk. It gets there without this too."""
         with self._activity(ActivityKind.SAVING, self.target(), listener) as cancel:
-            self.workspace.backend.wait_for_save(self.chat.id, listener, cancel)
+            self.workspace.backend.runner(self.chat.id).wait_for_save(listener, cancel)
 
     def warm(self, listener: Listener = ignore, every_message: bool = True) -> "PrepareResult":
         """Make the missing checkpoints of the active branch, or just enough to reach its end."""
@@ -260,11 +269,10 @@ class Conversation(ChatEditor):
         """Read the long start of a message that is still being typed."""
         from kvchat.backend.turns.jobs import ReadAhead
 
-        draft = prompt_text(text, attachments)
-        if self.workspace.config.cache.background and draft:
-            job = partial(ReadAhead, draft=draft, material_length=material_length(attachments))
+        draft = HistoryMessage("user", tuple(content_parts(text, attachments)))
+        if self.workspace.config.cache.background and draft.parts:
             with suppress(Cancelled):
-                self._prepare(partial(job, images=images_of(attachments)), after, listener)
+                self._prepare(partial(ReadAhead, draft=draft), after, listener)
 
     # Settings and costs
 
@@ -347,9 +355,12 @@ class Conversation(ChatEditor):
 
     def history(self, end: str | None, settings: ChatSettings | None = None) -> History:
         """What the model sees of the branch that ends at message `end`."""
-        return build_history(
-            self.chat, settings or self.settings, self.tree, end, self.is_temporary, self._converter
-        )
+        return build_history(self.chat, settings or self.settings, self.tree, end, self._converter)
+
+    def cache_policy(self, end: str | None, settings: ChatSettings | None = None) -> CachePolicy:
+        """How that branch uses the cache."""
+        settings = settings or self.settings
+        return build_cache_policy(self.chat, settings, self.tree, end, self.is_temporary)
 
     def target(self, settings: ChatSettings | None = None) -> Target:
         """What the chat runs on. With no model chosen, the file that it last used comes first."""
@@ -392,7 +403,8 @@ class Conversation(ChatEditor):
         from kvchat.sessions.conversation.costs import Costs
 
         history = self.history(None, settings)
-        coverage = self.workspace.backend.coverage(self.target(settings), history)
+        policy = self.cache_policy(None, settings)
+        coverage = self.workspace.backend.coverage(self.target(settings), history, policy)
         return Costs(self.tree, self.chat.tools, estimate_tokens(preamble(history)), coverage)
 
     def _activity(
@@ -401,9 +413,13 @@ class Conversation(ChatEditor):
         return self.workspace.activities.begin(self.chat.id, kind, target, listener)
 
     def _prepare(
-        self, make_job: Callable[[History, bool], "Job"], after: After, listener: Listener
+        self,
+        make_job: Callable[[History, CachePolicy, bool], "Job"],
+        after: After,
+        listener: Listener,
     ) -> "PrepareResult":
-        from kvchat.backend.turns.jobs import CheckSaved, PrepareResult
+        from kvchat.backend.turns.background import PrepareResult
+        from kvchat.backend.turns.jobs import CheckSaved
 
         if self.is_temporary:
             return PrepareResult(problem="the chat is temporary")
@@ -414,8 +430,8 @@ class Conversation(ChatEditor):
         with self._activity(ActivityKind.BACKGROUND, target, listener) as cancel:
             self.apply_wanted_tools(listener)
             workspace.backend.pin(self.chat.id, pinned_tags(self.tree))
-            job = make_job(self.history(end), after is ACTIVE)
-            return workspace.backend.prepare(target, job, listener, cancel)
+            job = make_job(self.history(end), self.cache_policy(end), after is ACTIVE)
+            return workspace.backend.runner(self.chat.id).prepare(target, job, listener, cancel)
 
 
 def _changed(settings: ChatSettings, changes: dict[str, object]) -> ChatSettings:

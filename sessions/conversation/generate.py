@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from kvchat.backend import events
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.errors import Cancelled, KvchatError
@@ -27,6 +28,7 @@ _RECORDED = (*SAMPLERS, "system", "date", "max_tokens", "thinking", "reasoning_e
 class ReplyRequest:
     target: Target
     history: History
+    policy: CachePolicy
     settings: ChatSettings
     # The reply before its first token: its id, its parent, and any text that it continues.
     start: Message
@@ -36,6 +38,8 @@ class ReplyRequest:
     schema: dict[str, object] | None = None
     # Whether another model than the chat's writes this one reply.
     borrows_model: bool = False
+    # Whether the history has been answered before, so that none of it is new.
+    is_retry: bool = False
 
 
 def generate(
@@ -67,8 +71,17 @@ def generate(
         history = history.with_options(tool_options=(("tool_choice", "none"),))
     tag = request.start.id if request.save_state else None
     try:
-        asked = Request(history, reply.sampling, report, cancel, tag, reply.outcome)
-        backend.generate(request.target, asked)
+        asked = Request(
+            history,
+            request.policy,
+            reply.sampling,
+            report,
+            cancel,
+            tag,
+            reply.outcome,
+            old_messages=len(history.messages) if request.is_retry else None,
+        )
+        backend.runner(request.policy.owner).reply(request.target, asked)
     except BaseException as error:
         if not (recorder and recorder.has_begun):
             raise

@@ -1,6 +1,6 @@
 """What the model sees of a chat: a pure function of the path and the settings."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime
 
@@ -59,11 +59,6 @@ def prompt_text(text: str, attachments: Iterable[Attachment]) -> str:
     return "".join(part.text for part in content_parts(text, attachments))
 
 
-def material_length(attachments: Iterable[Attachment]) -> int:
-    """How many characters at the start of `prompt_text` are the attachments."""
-    return len(prompt_text("", attachments))
-
-
 def _labelled(file: Attachment) -> File:
     if file.image:
         # A request cannot end in an image, so the checkpoint after it needs words to end on.
@@ -92,36 +87,40 @@ class MessageConverter:
 
 
 def build_history(
-    chat: Chat,
-    settings: ChatSettings,
-    tree: Tree,
-    end: str | None,
-    is_temporary: bool,
-    convert: MessageConverter,
+    chat: Chat, settings: ChatSettings, tree: Tree, end: str | None, convert: MessageConverter
 ) -> History:
     path = with_results_as_seen(tree.path(end), chat.tools)
     seen = context_path(path)
-    summary = seen[0] if seen and seen[0].role == "summary" else None
     began = datetime.fromtimestamp(max(chat.created_at, 0), UTC).date()
-    # The latest run on the path says how the chat was last read. A new root has none: any will do.
-    runs = (message.run for messages in (path[::-1], tree) for message in messages)
-    conditions = next((run.conditions for run in runs if run and run.conditions), None)
     options = PromptOptions(
         day=date.fromisoformat(settings.date) if settings.date else began,
         thinking=settings.thinking,
         effort=settings.reasoning_effort,
-        defaults=ChatDefaults.from_conditions(conditions or {}),
+        defaults=ChatDefaults.from_conditions(_last_conditions(path, tree) or {}),
     )
-    policy = CachePolicy(
+    is_summarised = seen and seen[0].role == "summary"
+    messages = _summarised(path, seen, convert) if is_summarised else tuple(map(convert, seen))
+    return History(messages, options, settings.system or "", chat.tools.definitions)
+
+
+def build_cache_policy(
+    chat: Chat, settings: ChatSettings, tree: Tree, end: str | None, is_temporary: bool
+) -> CachePolicy:
+    path = tree.path(end)
+    return CachePolicy(
         owner=chat.id,
         scope=chat.cache_scope,
         exact=bool(settings.exact),
         keep=Keep.NOTHING if is_temporary else Keep.CHECKPOINTS,
-        summary=summary.id if summary else "",
-        conditions=conditions,
+        summary=next((each.id for each in reversed(path) if each.role == "summary"), ""),
+        conditions=_last_conditions(path, tree),
     )
-    messages = _summarised(path, seen, convert) if summary else tuple(map(convert, seen))
-    return History(messages, options, settings.system or "", chat.tools.definitions, policy)
+
+
+def _last_conditions(path: Sequence[Message], tree: Tree) -> Mapping[str, str] | None:
+    """How the chat was last read, by the latest run on the path. For a new root, any will do."""
+    runs = (message.run for messages in (path[::-1], tree) for message in messages)
+    return next((run.conditions for run in runs if run and run.conditions), None)
 
 
 def history_message(message: Message, piped_length: int = 0) -> HistoryMessage:

@@ -59,7 +59,10 @@ def _request_again(
     history = chat.history(question.id, settings)
     start = new_message(question.id, "assistant", "")
     logprobs = logprobs or bool(run.logprobs)
-    return ReplyRequest(chat.target(settings), history, settings, start, logprobs, schema=schema)
+    policy = chat.cache_policy(question.id, settings)
+    return ReplyRequest(
+        chat.target(settings), history, policy, settings, start, logprobs, schema=schema
+    )
 
 
 def _keep(chat: "Conversation", reply: Message) -> str:

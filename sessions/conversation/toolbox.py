@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol
 
+from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.target import Target
@@ -90,11 +91,13 @@ class Toolbox:
         services: ToolServices,
         target: Callable[[], Target],
         empty_history: Callable[[], History],
+        cache_policy: Callable[[], CachePolicy],
     ) -> None:
         # Asked about each call that is not allowed already. Without it, such a call is refused.
         self.ask: Callable[[PermissionRequest], Permission] | None = None
         self._chat, self._services = chat, services
         self._target, self._empty_history = target, empty_history
+        self._cache_policy = cache_policy
         self._allowed: set[str] = set()
         self._functions: ToolSet | None = None
         self._wanted: Sequence[Choice] | None = None
@@ -195,7 +198,7 @@ class Toolbox:
         if not any(each.role == "assistant" for each in path):
             return ToolsChange(new, BranchCost(0, 0.0))
         history = self._history_with(tools)
-        coverage = self._services.backend.coverage(self._target(), history)
+        coverage = self._services.backend.coverage(self._target(), history, self._cache_policy())
         preamble_tokens = estimate_tokens(history.system) + self._tokens(engine, tools)[0]
         costs = Costs(self._chat.tree, new, preamble_tokens, coverage)
         return ToolsChange(new, costs.after(path[-1].id))

@@ -152,12 +152,14 @@ class Turn:
         request = ReplyRequest(
             self._target,
             self.chat.history(end, self._settings),
+            self.chat.cache_policy(end, self._settings),
             self._settings,
             start or new_message(end, "assistant", ""),
             self.logprobs,
             save_state=self.model is None and not self.chat.is_temporary,
             schema=schema,
             borrows_model=self.model is not None,
+            is_retry=any(each.role == "assistant" for each in self.chat.tree.children(end)),
         )
         return generate(self._backend, request, self.listener, self._cancel, store_in=self.chat)
 
@@ -177,6 +179,7 @@ class Turn:
         )
 
         chat = self.chat
+        policy = chat.cache_policy(end, self._settings)
 
         def count_tokens(text: str) -> tuple[int, bool]:
             self._cancel.check()
@@ -184,7 +187,9 @@ class Turn:
 
         def write_summary(history: History, max_tokens: int) -> Message:
             limited = replace(self._settings, max_tokens=max_tokens, stop=None)
-            request = ReplyRequest(self._target, history, limited, new_message(end, "summary", ""))
+            request = ReplyRequest(
+                self._target, history, policy, limited, new_message(end, "summary", "")
+            )
             return generate(self._backend, request, self._report_on_summary, self._cancel)
 
         engine = self._backend.engine(self._target, self.listener, self._cancel)

@@ -60,7 +60,7 @@ class LongChat:
         self.history = session.chat.history(session.chat.leaf.id)
         self.tokens = PromptRenderer(engine).boundary(self.history)
         cache = Cache(session.home, session.workspace.config.cache, "bench")
-        self.checkpoints = SlotCheckpoints(cache, engine, self.history.policy)
+        self.checkpoints = SlotCheckpoints(cache, engine, session.chat.cache_policy(None))
         self.store, self.slot = cache.store, Slot(engine, 0, unlock=lambda: None)
         self.staging = Staging(engine.slot_dir, "bench", own=True)
         self.process = psutil.Process(running_engine(session.home).pid)

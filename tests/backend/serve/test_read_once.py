@@ -148,7 +148,7 @@ def test_clients_that_begin_alike_get_their_own_replies_and_old_ones_are_let_go(
     with Served(home, tiny()) as served, ThreadPoolExecutor(8) as pool:
         for number, (text, counts) in enumerate(pool.map(talk, range(8))):
             assert text == f'"client {number}"' and counts["reused_tokens"] > 260
-        wait_until(lambda: len(served.backend._follow_ups) <= 2)
+        wait_until(lambda: len(served.backend._saving) <= 2)
         assert len(served.backend._delays) <= 2
         monkeypatch.setattr(conversations, "KEPT_CONVERSATIONS", 1)
         served.__exit__()

@@ -9,7 +9,7 @@ from kvchat.backend.errors import Cancelled
 from kvchat.backend.events import Background, Reading
 from kvchat.backend.slots import partial_restore
 from kvchat.backend.slots.slot import Slot
-from kvchat.backend.turns import follow_up
+from kvchat.backend.turns import runner
 from tests.support.chats import Session, evaluated, exchanges, on_server, stop_after, tiny, words
 from tests.support.engines import GENERATIONS, KEY, UserServer, evaluated_tokens
 from tests.support.models import FAMILIES, tiny_model
@@ -18,7 +18,7 @@ from tests.support.models import FAMILIES, tiny_model
 @pytest.fixture(autouse=True)
 def saving_starts_only_when_awaited(monkeypatch):
     """So that the counter moves only during the calls that are measured."""
-    monkeypatch.setattr(follow_up, "BACK_TO_BACK_SECONDS", 600)
+    monkeypatch.setattr(runner, "BACK_TO_BACK_SECONDS", 600)
 
 
 def counter(session):

@@ -9,7 +9,7 @@ from kvchat.backend.checkpoints.records import Checkpoint
 from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
 from kvchat.backend.prompt.messages import ZERO_WIDTH, build_messages
 from kvchat.backend.slots.contents import SlotContents, SlotUser
-from kvchat.backend.slots.plan import COLD, ENGINE_REWIND, Action, Plan, choose, from_slot
+from kvchat.backend.slots.plan import COLD, ENGINE_REWIND, Action, Start, choose, from_slot
 from kvchat.backend.tokens import as_tokens, common_length
 
 endings = st.lists(st.integers(0, 1), max_size=12)
@@ -37,7 +37,7 @@ def test_a_slot_is_used_only_where_that_is_safe(shared, mine, theirs, reply_from
 
 @given(st.integers(1, 300), st.integers(1, 300), st.integers(0, 300))
 def test_no_more_than_a_few_old_tokens_are_read_that_a_checkpoint_has(kept, saved, boundary):
-    plan = choose(Plan(Action.KEEP, kept), Checkpoint(1, saved, saved, 0), boundary)
+    plan = choose(Start(Action.KEEP, kept), Checkpoint(1, saved, saved, 0), boundary)
     assert plan.position >= max(kept, min(saved, boundary) - 8)
 
 

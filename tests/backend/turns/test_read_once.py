@@ -5,7 +5,7 @@ import pytest
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.events import Background, Delta, Reading, SaveState
-from kvchat.backend.turns import prefill, save_policy
+from kvchat.backend.turns import execute, save_policy
 from kvchat.sessions.chat.records import Attachment
 from tests.support.chats import (
     FEW,
@@ -247,8 +247,8 @@ def test_a_listener_that_fails_does_not_cost_the_message_a_second_reading(home, 
 
 @pytest.mark.parametrize("family", ["dense", "hybrid"])
 def test_progress_through_a_long_message_survives_a_crash(home, monkeypatch, family):
-    monkeypatch.setattr(save_policy, "PARTIAL_SECONDS", 0)
-    monkeypatch.setattr(prefill, "step_size", lambda *_: 256)
+    monkeypatch.setattr(save_policy, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(execute, "step_size", lambda *_: 256)
 
     def crash(event):
         if isinstance(event, Reading) and event.position > 1200:

@@ -86,7 +86,7 @@ def test_a_person_gets_every_checkpoint_however_soon_they_send(home, monkeypatch
 
 def test_back_to_back_slow_saves_are_skipped_but_not_the_last(home, monkeypatch):
     monkeypatch.setattr(SlotCheckpoints, "write_seconds", lambda self, tokens: 600)
-    monkeypatch.setattr("kvchat.backend.turns.follow_up.BACK_TO_BACK_SECONDS", 600)
+    monkeypatch.setattr("kvchat.backend.turns.runner.BACK_TO_BACK_SECONDS", 600)
     with Session(home, tiny()) as session:
         replies = [session.chat.send(words(30, number)) for number in range(4)]
         session.restart()
@@ -108,7 +108,7 @@ def test_warming_renders_a_fixed_number_of_times(home, monkeypatch, template):
         assert len(renders) < 25
         engine = session.workspace.backend.last_engine(session.chat.target())
         coverage = session.workspace.backend.coverage(
-            session.chat.target(), session.chat.history(None)
+            session.chat.target(), session.chat.history(None), session.chat.cache_policy(None)
         )
         for question in (message for message in path[1:] if message.role == "user"):
             boundary = PromptRenderer(engine).boundary(session.chat.history(question.parent_id))

@@ -98,7 +98,7 @@ def test_a_long_message_is_not_read_again_when_its_turn_is_rewritten(home):
     with session(home) as talk:
         Steps(2).give_to(talk.chat)
         talk.chat.send(f"{words(1500)} more")
-        saved = talk.workspace.backend.wait_for_save(talk.chat.chat.id, ignore, Cancel())
+        saved = talk.workspace.backend.runner(talk.chat.chat.id).wait_for_save(ignore, Cancel())
         assert saved.problem is None and saved.evaluated < 400
 
 

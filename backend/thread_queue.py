@@ -1,7 +1,7 @@
-"""Where this process's requests wait, before they join the engine's own queue.
+"""A queue for the threads of one process.
 
-That queue works across processes by polling files. Many requests polling it at once would take the
-cores from the engine.
+The engine's own queue works across processes by polling files. Many threads polling it at once
+would take the cores from the engine, so they wait here first.
 """
 
 import threading
@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from kvchat.backend.waiting import Wait
 
-_CHECK_CANCEL_SECONDS = 0.2
+_CHECK_CANCEL_SECONDS = 0.1
 
 
 class ThreadQueue:
@@ -21,9 +21,9 @@ class ThreadQueue:
         self._moved = threading.Condition()
 
     @contextmanager
-    def front(self, width: int, waiting_for: str) -> Iterator[None]:
+    def front(self, width: int, waiting_for: str, silent_for: float = 0.3) -> Iterator[None]:
         """Wait to be among the first `width`, and stay there during the block. Cancellable."""
-        place, wait = object(), Wait(lambda: waiting_for)
+        place, wait = object(), Wait(lambda: waiting_for, silent_for=silent_for)
         with self._moved:
             self._places.append(place)
         try:
