@@ -8,13 +8,13 @@ import pytest
 
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.engine.state import running_engine
-from kvchat.backend.events import Background, Delta, SaveState, Status
+from kvchat.backend.events import Background, Delta, SaveState, Waiting
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from tests.support.chats import Session, assert_instant, exchanges, tiny, words
 from tests.support.engines import GENERATIONS
 from tests.support.models import tiny_model
 
-WAITING = Status("waiting for the engine, in use by other work in this process")
+WAITING = Waiting.on("the engine, in use by other work in this process")
 
 
 def sessions(stack, home, count, settings):
