@@ -1,17 +1,14 @@
 """One chat, and the engine work that it asks for. The TUI, the CLI and scripts all use this."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Literal, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Protocol
 
 from kvchat.backend.cache_policy import CachePolicy
-from kvchat.backend.cancel import Cancel
-from kvchat.backend.engine.target import Target
-from kvchat.backend.errors import Cancelled, ContextOverflow, ProtocolError, RequestRefused
+from kvchat.backend.errors import Cancelled, ContextOverflow
 from kvchat.backend.events import ignore
-from kvchat.backend.home import Home
 from kvchat.backend.images import Image
 from kvchat.backend.prompt.history import History, HistoryMessage
 from kvchat.sessions.arguments import check_callable, check_type
@@ -25,12 +22,9 @@ from kvchat.sessions.chat.records import (
     new_id,
 )
 from kvchat.sessions.chat.steps import is_step, last_result
-from kvchat.sessions.conversation.activities import Activities, ActivityKind
-from kvchat.sessions.conversation.editing import ACTIVE, After, Attachable, ChatEditor, new_message
+from kvchat.sessions.conversation.activities import ActivityKind
+from kvchat.sessions.conversation.editing import ACTIVE, After, Attachable, new_message
 from kvchat.sessions.conversation.histories import (
-    MessageConverter,
-    build_cache_policy,
-    build_history,
     content_parts,
     context_path,
     estimate_image,
@@ -39,21 +33,17 @@ from kvchat.sessions.conversation.histories import (
     preamble,
     prompt_text,
 )
+from kvchat.sessions.conversation.model_chat import ModelChat, Schema, SharedServices, Shortening
 from kvchat.sessions.errors import InputError
 from kvchat.sessions.settings.chat_settings import SAMPLERS, ChatSettings
-from kvchat.sessions.settings.config import Config
-from kvchat.sessions.settings.targets import in_force, require_listed, target_for
-from kvchat.sessions.store.chats import Store
+from kvchat.sessions.settings.targets import in_force
 
 # The code that drives an engine is imported where it is used, so that a chat opens without it.
 if TYPE_CHECKING:
-    from kvchat.backend.service import Backend
     from kvchat.backend.turns.background import PrepareResult
     from kvchat.backend.turns.jobs import Job
     from kvchat.sessions.conversation.costs import Costs, ShorteningCost
-    from kvchat.sessions.conversation.toolbox import Toolbox
     from kvchat.sessions.conversation.turn import Turn
-    from kvchat.sessions.tools.catalogue import ToolCatalogue
 
 # Settings that decide which tokens a history makes, or what their state means.
 _RE_READING = (
@@ -62,79 +52,29 @@ _RE_READING = (
 )
 _MOST_COUNTED = 2_000_000
 
-# A JSON schema that a reply must follow.
-Schema = Mapping[str, object] | None
-# The ways to make room in the context: summarise the older turns, or leave them out.
-Shortening = Literal["compact", "latest"]
 
-
-class SharedServices(Protocol):
-    """What the chats of one process share. `Workspace` provides it."""
-
-    home: Home
-    config: Config
-    store: Store
-    activities: Activities
-
-    @property
-    def tool_catalogue(self) -> "ToolCatalogue": ...
-
-    @property
-    def backend(self) -> "Backend": ...
+class ForkingServices(SharedServices, Protocol):
+    """`Workspace` provides it."""
 
     def add_fork(self, record: ChatRecord, source_id: str) -> "Conversation": ...
 
 
-class Conversation(ChatEditor):
-    """Owns what one chat asks of the model: which history, with which settings, on which target.
+class Conversation(ModelChat):
+    """What can be asked of one chat: replies, work ahead of the user, settings and costs.
 
     Calls block. A `listener` hears of their progress, and `stop` works from any thread.
     """
 
-    def __init__(self, workspace: SharedServices, record: ChatRecord, stored: bool) -> None:
-        super().__init__(workspace.store, record, stored)
-        self.workspace = workspace
-        # Asked how to make room when a turn fills the context. Without an answer, the turn fails.
-        self.on_overflow: Callable[[ContextOverflow], Shortening | None] | None = None
-        # Once set, the chat runs without speculation: drafted tokens have no log-probabilities.
-        self.needs_logprobs = False
-        self._converter = MessageConverter()
-
-    @property
-    def settings(self) -> ChatSettings:
-        """The settings in force: the chat's own, then the environment's and `config.toml`'s."""
-        return in_force(self.chat.settings, self.workspace.config)
+    workspace: ForkingServices
 
     @property
     def busy(self) -> bool:
         return self.workspace.activities.is_replying(self.chat.id)
 
-    @cached_property
-    def tools(self) -> "Toolbox":
-        """Chooses this chat's tools, and says which may run."""
-        from kvchat.sessions.conversation.toolbox import Toolbox
-
-        return Toolbox(
-            self,
-            self.workspace,
-            self.target,
-            partial(self.history, None),
-            partial(self.cache_policy, None),
-        )
-
-    @property
-    def may_use_tools(self) -> bool:
-        """Asked before touching `tools`, so that a chat without any does not import their code."""
-        return bool(self.chat.tools.tools) or "tools" in vars(self)
-
     def is_mid_turn(self, end: After = ACTIVE) -> bool:
         """Whether the branch that ends here is an unfinished tool turn, which `extend` resumes."""
         seen = context_path(self.tree.path(self.resolve(end))) if self.chat.tools.tools else []
         return bool(seen) and is_step(seen[-1])
-
-    def context_path(self) -> list[Message]:
-        """What the model sees of the active branch."""
-        return context_path(self.path())
 
     # Replies
 
@@ -150,13 +90,6 @@ class Conversation(ChatEditor):
         check_callable("listener", listener)
         turn = self._turn(listener, schema=schema)
         return turn.answer(self.post(text, attachments, after).id)
-
-    def mark_piped(self, message_id: str, length: int) -> None:
-        """Say that the last `length` characters of a message were piped in. It is not stored.
-
-        The state is saved where they begin, so the same instruction is read once for many inputs.
-        """
-        self._converter.piped_lengths[message_id] = length
 
     def reply(
         self, listener: Listener = ignore, logprobs: bool = False, schema: Schema = None
@@ -186,13 +119,19 @@ class Conversation(ChatEditor):
         return self._turn(listener, logprobs, schema, model).answer(question.id)
 
     def extend(
-        self, message_id: str | None = None, listener: Listener = ignore, logprobs: bool = False
+        self,
+        message_id: str | None = None,
+        listener: Listener = ignore,
+        logprobs: bool = False,
+        schema: Schema = None,
     ) -> Message:
         """Continue a reply that was cut off, as its sibling, or a tool turn that was stopped."""
         end = self.resolve(message_id or ACTIVE)
         if end is not None and self.is_mid_turn(end):
             self.select(end := last_result(self.tree, end).id)
-            return self._turn(listener, logprobs).answer(end)
+            return self._turn(listener, logprobs, schema).answer(end)
+        if schema is not None:
+            raise InputError("A schema holds from a reply's start.", "Retry the message with it.")
         if end is None or (old := self.tree[end]).role != "assistant":
             raise InputError("Only a reply can be continued.", "Pick one, or retry the message.")
         if not (old.text or old.reasoning):
@@ -280,16 +219,6 @@ class Conversation(ChatEditor):
         """Change settings that the chat remembers. None clears one."""
         self.change_settings(set(changes), partial(_changed, changes=changes))
 
-    def check_model(self, name: str) -> None:
-        """Raises InputError if the chat's server lists models, and none has this name.
-
-        Many servers would answer with another model instead.
-        """
-        target = self.target(ChatSettings(model=name).over(self.settings))
-        if name != self.settings.model:
-            with suppress(RequestRefused, ProtocolError):
-                require_listed(name, self.workspace.backend.server_models(target))
-
     def cost_of(self, **changes: object) -> BranchCost:
         """What `configure` would have the engine read again."""
         now = self.settings
@@ -316,12 +245,6 @@ class Conversation(ChatEditor):
         """What the engine uses for samplers that are not set. Empty if none at hand can tell."""
         defaults = self.workspace.backend.sampler_defaults(self.target())
         return {name: defaults[name] for name in SAMPLERS if name in defaults}
-
-    def count_tokens(self, text: str) -> tuple[int, bool]:
-        """The count, and whether it is only an estimate because no engine is there to ask."""
-        check_type("text", text, str)
-        count = self.workspace.backend.count_tokens(self.target(), text)
-        return (estimate_tokens(text), True) if count is None else (count, False)
 
     def count_attached(self, attachments: Sequence[Attachment]) -> tuple[int, bool]:
         """As `count_tokens`, for attachments as the model gets them."""
@@ -351,43 +274,6 @@ class Conversation(ChatEditor):
         chat = replace(chat, tools=replace(chat.tools, always=()))
         return self.workspace.add_fork(ChatRecord(chat, tuple(path)), self.chat.id)
 
-    # What the backend is given
-
-    def history(self, end: str | None, settings: ChatSettings | None = None) -> History:
-        """What the model sees of the branch that ends at message `end`."""
-        return build_history(self.chat, settings or self.settings, self.tree, end, self._converter)
-
-    def cache_policy(self, end: str | None, settings: ChatSettings | None = None) -> CachePolicy:
-        """How that branch uses the cache."""
-        settings = settings or self.settings
-        return build_cache_policy(self.chat, settings, self.tree, end, self.is_temporary)
-
-    def target(self, settings: ChatSettings | None = None) -> Target:
-        """What the chat runs on. With no model chosen, the file that it last used comes first."""
-        settings, last_model = settings or self.settings, None
-        if not (settings.model or settings.url or settings.server):
-            files = (m.run.settings.get("model") for m in reversed(list(self.tree)) if m.run)
-            last_model = next(filter(None, files), None)
-        config = self.workspace.config
-        if self.needs_logprobs:
-            config = replace(config, engine=replace(config.engine, speculation="off"))
-        return target_for(settings, config, last_model)
-
-    # For the code that writes replies
-
-    @contextmanager
-    def replying(self, end: str | None, target: Target, listener: Listener) -> Iterator[Cancel]:
-        """Work that the user waits for, on the branch that ends at message `end`."""
-        with (
-            self._activity(ActivityKind.REPLY, target, listener) as cancel,
-            self.answering(end) if end else nullcontext(),
-        ):
-            yield cancel
-
-    def apply_wanted_tools(self, listener: Listener) -> None:
-        if self.may_use_tools:
-            self.tools.apply_wanted(listener)
-
     def _turn(
         self,
         listener: Listener,
@@ -406,11 +292,6 @@ class Conversation(ChatEditor):
         policy = self.cache_policy(None, settings)
         coverage = self.workspace.backend.coverage(self.target(settings), history, policy)
         return Costs(self.tree, self.chat.tools, estimate_tokens(preamble(history)), coverage)
-
-    def _activity(
-        self, kind: ActivityKind, target: Target, listener: Listener
-    ) -> AbstractContextManager[Cancel]:
-        return self.workspace.activities.begin(self.chat.id, kind, target, listener)
 
     def _prepare(
         self,

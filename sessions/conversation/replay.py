@@ -3,23 +3,20 @@
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 from kvchat.backend.errors import Cancelled, ConfigError
 from kvchat.sessions.chat.events import Listener, Replayed
 from kvchat.sessions.chat.records import Message, Run
 from kvchat.sessions.conversation.editing import ACTIVE, new_message
 from kvchat.sessions.conversation.generate import ReplyRequest, generate
+from kvchat.sessions.conversation.model_chat import ModelChat
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, SAMPLERS, ChatSettings
-
-if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation
 
 _REPLAYED = {field.name for field in fields(ChatSettings)} - {*LOCAL_SETTINGS, "exact"}
 
 
 def replay(
-    chat: "Conversation", flags: ChatSettings, listener: Listener, logprobs: bool
+    chat: ModelChat, flags: ChatSettings, listener: Listener, logprobs: bool
 ) -> list[Replayed]:
     """Answer each user message of the active branch again. `flags` beat the recorded settings.
 
@@ -48,7 +45,7 @@ def replay(
 
 
 def _request_again(
-    chat: "Conversation", question: Message, original: Message, flags: ChatSettings, logprobs: bool
+    chat: ModelChat, question: Message, original: Message, flags: ChatSettings, logprobs: bool
 ) -> ReplyRequest:
     run = original.run or Run()
     settings = flags.over(_as_recorded(chat.settings, original))
@@ -65,7 +62,7 @@ def _request_again(
     )
 
 
-def _keep(chat: "Conversation", reply: Message) -> str:
+def _keep(chat: ModelChat, reply: Message) -> str:
     """Store a reply that differs from the original, unless an earlier replay gave it too."""
     for sibling in chat.tree.children(reply.parent_id):
         if _words(sibling) == _words(reply):

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import TYPE_CHECKING
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.errors import Cancelled, ContextOverflow
@@ -25,11 +24,9 @@ from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.conversation.generate import ReplyRequest, generate
 from kvchat.sessions.conversation.histories import with_results_as_seen
+from kvchat.sessions.conversation.model_chat import ModelChat, Schema, Shortening
 from kvchat.sessions.errors import SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
-
-if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation, Schema, Shortening
 
 _SHORTENED = {
     "compact": "Summarised the older turns. The originals are still stored.",
@@ -41,11 +38,11 @@ _SHORTENED = {
 class Turn:
     """Owns the requests of one turn, from its first to the reply that calls no tool."""
 
-    chat: "Conversation"
+    chat: ModelChat
     listener: Listener
     logprobs: bool = False
     # The JSON schema that the turn's last reply must follow.
-    schema: "Schema" = None
+    schema: Schema = None
     # Another model than the chat's, which writes this turn only.
     model: str | None = None
 
@@ -71,12 +68,12 @@ class Turn:
                 self.chat.check_model(self.model)
             return self._run_steps(end, start)
 
-    def shorten(self, way: "Shortening", end: str | None) -> Message:
+    def shorten(self, way: Shortening, end: str | None) -> Message:
         """Make room in the branch that ends at message `end`. Returns the summary."""
         with self._running(end):
             return self._shorten(way, end)[0]
 
-    def recover(self, overflow: ContextOverflow, way: "Shortening", end: str | None) -> None:
+    def recover(self, overflow: ContextOverflow, way: Shortening, end: str | None) -> None:
         """Make room, and go on with the turn if the branch ends before its answer."""
         with self._running(end):
             new_end = self._shorten(way, end, overflow.context_size)[-1]
@@ -166,7 +163,7 @@ class Turn:
     # Making room
 
     def _shorten(
-        self, way: "Shortening", end: str | None, context_size: int | None = None
+        self, way: Shortening, end: str | None, context_size: int | None = None
     ) -> list[Message]:
         """Store a summary, and a copy of any unanswered message below it. Returns those.
 

@@ -25,7 +25,8 @@ from kvchat.tui.render.progress import describe_restore
 from kvchat.tui.wording import counted, describe_shortening
 
 if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation, Shortening
+    from kvchat.sessions.conversation.conversation import Conversation
+    from kvchat.sessions.conversation.model_chat import Shortening
 
 # The exit status when the reply is not a whole answer.
 INCOMPLETE = 3
@@ -90,10 +91,9 @@ def ask(
         raise click.UsageError(f"{again or '--at'} needs -c or --chat CHAT. {hint}".strip())
     if again and (words or attach or (retry and extend) or at == "root"):
         raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
-    if extend and schema_file:
-        raise click.UsageError("A schema holds from a reply's start, so use --retry with it.")
     schema = inputs.read_schema(schema_file)
     materials, attachments = inputs.read_materials(attach)
+    from kvchat.sessions.conversation.editing import ACTIVE
     from kvchat.sessions.workspace import Workspace
 
     with Workspace() as workspace, _Printer(as_json) as printer:
@@ -103,6 +103,8 @@ def ask(
             conversation = workspace.open_chat(chat, settings)
         else:
             conversation = workspace.new_chat(settings)
+        if extend and schema_file and not conversation.is_mid_turn(at or ACTIVE):
+            raise click.UsageError("A schema holds from a reply's start, so use --retry with it.")
         conversation.needs_logprobs = logprobs
         conversation.on_overflow = _OverflowChoice(conversation, overflow, printer)
         if tool_sets is not None:
@@ -130,7 +132,7 @@ def ask(
                 printer.clear()
                 inputs.print_costs(conversation, materials)
             if extend:
-                reply = conversation.extend(at, printer, logprobs)
+                reply = conversation.extend(at, printer, logprobs, schema)
             else:
                 reply = conversation.retry(at, printer, logprobs, schema=schema)
         except KvchatError as error:

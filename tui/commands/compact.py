@@ -8,8 +8,9 @@ from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
-    from kvchat.sessions.conversation.conversation import Conversation, Shortening
+    from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.conversation.costs import ShorteningCost
+    from kvchat.sessions.conversation.model_chat import Shortening
 
 _OPTIONS = [
     ("compact", "Summarise the older turns"),

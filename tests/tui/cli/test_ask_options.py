@@ -58,6 +58,16 @@ def test_with_tools_and_a_schema_stdout_holds_only_the_json(schema, answers):
     assert sent == [(None, False), (None, False), ("none", True)][: len(answers) + 1]
 
 
+def test_a_tool_turn_that_reached_its_limit_can_go_on_under_the_schema(schema, monkeypatch):
+    monkeypatch.setenv("KVCHAT_TOOLS_MAX_STEPS", "1")
+    with ScriptedServer() as server:
+        server.say("Let me look.", *calls(("list_files", {})))
+        assert run("ask", "Go", "--url", server.url, *schema, status=3).stdout == ""
+        server.say('{"ok": true}')
+        assert run("ask", "-c", "--continue", *schema).stdout == '{"ok": true}\n'
+        assert "--retry" in run("ask", "-c", "--continue", *schema, status=2).stderr
+
+
 def test_a_reply_to_a_cut_prompt_is_replaced_and_never_printed():
     def answer(text, read):
         usage = {"choices": [], "usage": {"prompt_tokens": read}}
