@@ -76,7 +76,7 @@ class Packer:
         """How many tokens of `target` the states that are still being packed will give."""
         return max((_usable(job, namespace, keepers, target) for job in self._jobs), default=0)
 
-    def wait_for_usable(
+    def wait_for(
         self, namespace: CacheNamespace, keepers: Keepers, target: Tokens, held: int
     ) -> None:
         """Wait only for the states that would give more of `target` than the `held` tokens."""

@@ -38,7 +38,7 @@ from kvchat.backend.checkpoints.stats import CacheStats
 from kvchat.backend.home import Home
 from kvchat.backend.locks import locked
 from kvchat.backend.settings import CacheSettings
-from kvchat.backend.tokens import Tokens, token_digest
+from kvchat.backend.tokens import Tokens, as_tokens, token_digest
 
 
 class CheckpointStore:
@@ -75,9 +75,10 @@ class CheckpointStore:
         return Match(None, 0)
 
     def tokens_of(self, checkpoint: Checkpoint) -> Tokens:
-        """Not verified, and empty if the checkpoint is gone. Raises CacheError."""
-        with self.index.transaction(write=False) as db:
+        """Not verified. Empty if the checkpoint is gone, or the index cannot be read."""
+        with suppress(CacheError), self.index.transaction(write=False) as db:
             return ledger.tokens_of(db, checkpoint.id)
+        return as_tokens()
 
     def add_file(
         self,

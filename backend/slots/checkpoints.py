@@ -92,7 +92,7 @@ class SlotCheckpoints:
 
     def wait_for_packing(self, tokens: Tokens, held: int) -> None:
         """Wait until `lookup` sees the saves under way that give more than `held` of `tokens`."""
-        self.cache.packer.wait_for_usable(self.namespace, Keepers(self.policy.group), tokens, held)
+        self.cache.packer.wait_for(self.namespace, Keepers(self.policy.group), tokens, held)
 
     def covers(self, tokens: Tokens) -> bool:
         """Whether a stored state gives all of `tokens`, so that this chat needs no save there."""

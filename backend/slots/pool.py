@@ -6,7 +6,12 @@ from pathlib import Path
 
 from kvchat.backend.engine.handle import Engine
 from kvchat.backend.locks import describe_holder, is_held, note_holder, try_lock
-from kvchat.backend.slots.contents import leave_forget_note, read_record, remove_owners
+from kvchat.backend.slots.contents import (
+    SlotContents,
+    leave_forget_note,
+    read_record,
+    remove_owners,
+)
 from kvchat.backend.slots.slot import Slot, record_path
 from kvchat.backend.waiting import Wait
 
@@ -77,11 +82,10 @@ def idle_slots(engine: Engine) -> Iterator[list[Slot]]:
         yield slots
 
 
-def is_resident(pools: Path, instance: str, owner: str) -> bool:
-    """Whether a slot of this start of the engine holds the chat. A hint: it takes no lock."""
+def resident_contents(pools: Path, instance: str) -> list[SlotContents]:
+    """What the idle slots of this start of the engine hold. A hint: it takes no lock."""
     paths = record_path(pools / instance, 0).parent.glob("*")
-    held = (read_record(path, instance).contents for path in paths)
-    return any(contents and contents.user.owner == owner for contents in held)
+    return [contents for path in paths if (contents := read_record(path, instance).contents)]
 
 
 def forget_owners(run: Path, owners: Collection[str]) -> None:

@@ -4,15 +4,8 @@ from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 
 from kvchat.backend.cache_policy import CachePolicy
-from kvchat.backend.checkpoints.cache import Cache
-from kvchat.backend.checkpoints.staging import Staging
-from kvchat.backend.engine.spec import known_signature
-from kvchat.backend.engine.state import RunFolder, running_engine
-from kvchat.backend.engine.target import ServerTarget, Target
-from kvchat.backend.home import Home
-from kvchat.backend.prompt.save_points import boundary_id
-from kvchat.backend.slots.pool import is_resident
 from kvchat.backend.checkpoints.boundary_index import BoundaryIndex
+from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.checkpoints.records import (
     SHARED,
     BoundaryKind,
@@ -21,10 +14,18 @@ from kvchat.backend.checkpoints.records import (
     Checkpoint,
     EngineSpeed,
 )
+from kvchat.backend.checkpoints.staging import Staging
 from kvchat.backend.engine.handle import Engine
+from kvchat.backend.engine.spec import known_signature
+from kvchat.backend.engine.state import RunFolder, running_engine
+from kvchat.backend.engine.target import ServerTarget, Target
+from kvchat.backend.home import Home
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.rendering import PromptRenderer
+from kvchat.backend.prompt.save_points import boundary_id
 from kvchat.backend.slots.checkpoints import namespace_of
+from kvchat.backend.slots.pool import resident_contents
+from kvchat.backend.tokens import starts_with
 from kvchat.backend.turns.model_defaults import ThinkingFacts, thinking_facts, with_thinking
 
 
@@ -65,7 +66,9 @@ def adapted(index: BoundaryIndex, signature: str | None, history: History) -> Hi
     return history.with_options(thinking_matters=known.get("thinking_matters", True))
 
 
-def coverage(index: BoundaryIndex, signature: str | None, history: History, policy: CachePolicy) -> Coverage | None:
+def coverage(
+    index: BoundaryIndex, signature: str | None, history: History, policy: CachePolicy
+) -> Coverage | None:
     """None if no engine with this signature has saved here."""
     if (namespace := _known_namespace(index, signature, policy)) is None:
         return None
@@ -82,9 +85,15 @@ def unpacking_ahead(
     run, checkpoint = RunFolder(home.run), None
     if history and not isinstance(target, ServerTarget):
         state = running_engine(home)
-        if not (state and is_resident(run.slots, state.instance, policy.owner)):
+        resident = resident_contents(run.slots, state.instance) if state else []
+        if not any(each.user.owner == policy.owner for each in resident):
             signature = known_signature(home, target)
             checkpoint = _likely_checkpoint(cache.boundary_index, signature, history, policy)
+        if checkpoint and resident:
+            # A slot that holds the state's tokens, as for a new fork, needs no whole restore.
+            tokens = cache.store.tokens_of(checkpoint)
+            if any(starts_with(each.tokens, tokens) for each in resident):
+                checkpoint = None
     return cache.unpacker.ahead(checkpoint, Staging(run.staging, cache.client, own=True))
 
 
@@ -108,6 +117,4 @@ def _known_namespace(
 ) -> CacheNamespace | None:
     if not (known := index.recall(f"engine {signature}")):
         return None
-    return CacheNamespace(
-        **known["spaces"][policy.exact] | {"scope": policy.scope or SHARED}
-    )
+    return CacheNamespace(**known["spaces"][policy.exact] | {"scope": policy.scope or SHARED})

@@ -3,6 +3,7 @@
 import pytest
 
 from kvchat.backend.checkpoints.packs import Packs
+from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.http.api import Api
 from kvchat.backend.slots import partial_restore
 from kvchat.backend.slots.slot import Slot
@@ -59,6 +60,21 @@ def test_a_branch_restores_no_rows_that_the_slot_holds(
         branch = session.say()
         session.restart()
         assert_right(session, session.say(), probed, branch)
+
+
+def test_a_fork_of_the_chat_in_the_slot_unpacks_no_whole_state(home, monkeypatch):
+    fetches, fetch = [], CheckpointStore.fetch
+
+    def noting(store, checkpoint, destination, shared_rows=True):
+        fetches.append(shared_rows)
+        return fetch(store, checkpoint, destination, shared_rows)
+
+    with Session(home, tiny()) as session:
+        first, _ = session.talk(2, length=150)
+        session.say(after=first.id)
+        monkeypatch.setattr(CheckpointStore, "fetch", noting)
+        assert_instant(session.chat.fork(first.id).send("the dog"))
+        assert fetches == [False]
 
 
 def test_rows_that_the_slot_lacks_are_restored(home, restores):
