@@ -279,7 +279,8 @@ class Workspace:
                 raise KvchatError(
                     "What you deleted is gone from the chats, but its checkpoints could not be "
                     f"erased: {error.problem.rstrip('.')}.",
-                    "kvchat tries again each time it closes. `kvchat cache clear` erases them now.",
+                    error.next_step
+                    or "kvchat tries again each time it closes. `kvchat cache clear` erases them.",
                 ) from error
 
     def _deletions(

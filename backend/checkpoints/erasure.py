@@ -21,7 +21,7 @@ from kvchat.backend.home import private_folder, private_opener
 # For each owner, the tags of the messages whose boundaries go. None stands for all of them.
 Deletions: TypeAlias = Mapping[str, Collection[str] | None]
 
-_UNKEPT = """SELECT id FROM checkpoints c
+_UNKEPT = """SELECT id, remote_name FROM checkpoints c
 WHERE NOT EXISTS (SELECT 1 FROM marks m WHERE m.key = c.key AND m.digest = c.digest)"""
 
 
@@ -51,10 +51,12 @@ def erase(
             db.executemany(f"DELETE FROM {table} WHERE owner = ? AND tag = coalesce(?, tag)", pairs)
         unkept = db.execute(_UNKEPT).fetchall()
     # One at a time, since a transaction's journal needs as much free disk as it erases.
-    for (checkpoint,) in unkept:
+    remote_names = []
+    for checkpoint, remote_name in unkept:
         with index.transaction() as db:
             if db.execute(f"{_UNKEPT} AND id = ?", (checkpoint,)).fetchone():
                 ledger.drop(db, checkpoint, None)
+                remote_names += [remote_name] if remote_name else []
     with index.transaction(write=False) as db:
         shrunk = {pack for pack, _ in before.items() - live_bytes(db).items()}
     try:
@@ -66,6 +68,11 @@ def erase(
         with index.transaction(write=False) as db:
             packs.zero_unused(db)
     pending.unlink(missing_ok=True)
+    if remote_names:
+        raise CacheError(
+            "llama.cpp cannot delete files on a remote server",
+            f"Delete these from the server's --slot-save-path: {', '.join(sorted(remote_names))}.",
+        )
 
 
 def _or_all(tags: Collection[str] | None) -> Collection[str | None]:

@@ -9,6 +9,7 @@ import pytest
 from kvchat.backend.checkpoints.chunks import Piece, digest
 from kvchat.backend.checkpoints.packs import Packs
 from kvchat.backend.checkpoints.records import BoundaryId, CacheNamespace
+from kvchat.backend.checkpoints.remote import add_remote
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.locks import try_lock
@@ -90,6 +91,14 @@ def test_a_failed_erasure_is_an_error_of_the_workspace_that_deleted(home, monkey
         Workspace(home).close()
     Workspace(home).close()
     assert chats_on_disk(home.checkpoints, ids) == ids[1:]
+
+
+def test_files_that_stay_on_a_remote_server_are_named(home):
+    (chat_id,), store = add_chats(home, 1), CheckpointStore(home, CacheSettings())
+    add_remote(store, "far", NAMESPACE, BoundaryId(chat_id, "", "m"), tokens_of(""), lambda name: 9)
+    with pytest.raises(KvchatError, match=r"could not be erased.*far-0\.bin"):
+        delete(home, chat_id)
+    assert chats_on_disk(home.checkpoints, [chat_id]) == []
 
 
 @pytest.mark.parametrize("damage", ["overwritten", "missing", "one letter"])
