@@ -96,6 +96,8 @@ class SaveState:
     state: Literal["saving", "saved", "unsaved", "unavailable"]
     tokens: int | None = None
     reason: str | None = None
+    # Set if it is unsaved only because the save waits for a pause.
+    is_deferred: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,12 +35,12 @@ from kvchat.backend.images import Image
 from kvchat.backend.locks import Presence, present
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.thinking import ThinkingControl, thinking_control
+from kvchat.backend.replies.model_defaults import default_settings
 from kvchat.backend.settings import CacheSettings
 from kvchat.backend.slots.checkpoints import save_unsaved
 from kvchat.backend.slots.connector import Connector
 from kvchat.backend.slots.pool import forget_owners, idle_slots
 from kvchat.backend.turns.coverage import Coverage, coverage
-from kvchat.backend.turns.model_defaults import default_settings
 from kvchat.backend.turns.runner import TurnRunner
 from kvchat.backend.waiting import cancellable
 

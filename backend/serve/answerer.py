@@ -8,13 +8,13 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.events import Event, Notice, Report, SaveState, ignore
 from kvchat.backend.prompt.history import History
+from kvchat.backend.replies.request import Outcome, Request
 from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
 from kvchat.backend.serve.parsing import ClientRequest
 from kvchat.backend.serve.tags import tagged
 from kvchat.backend.service import Backend
 from kvchat.backend.thread_queue import ThreadQueue
-from kvchat.backend.turns.request import Outcome, Request
 from kvchat.backend.waiting import cancellable
 
 # A longer reply is no title or summary, and costs too much to read again.
@@ -90,7 +90,7 @@ class Answerer:
 
 def _report_problems(report: Report, event: Event) -> None:
     """The request has ended by the time of its save, so only the log can hear of a failure."""
-    if isinstance(event, Notice | SaveState):
+    if isinstance(event, Notice) or (isinstance(event, SaveState) and not event.is_deferred):
         report(event)
 
 

@@ -21,6 +21,7 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.error_log import log_unforeseen
 from kvchat.backend.events import Delta, Event, Notice, Reading, Report
 from kvchat.backend.home import Home
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.access import check_access
 from kvchat.backend.serve.answerer import Answerer
 from kvchat.backend.serve.checked_reply import generate_checked
@@ -29,7 +30,6 @@ from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter, WireProtocol
 from kvchat.backend.serve.protocols.openai_chat import ChatCompletions
 from kvchat.backend.serve.protocols.openai_text import TextCompletions
-from kvchat.backend.turns.request import Outcome
 
 # The first also words the errors of paths that belong to none.
 PROTOCOLS: tuple[WireProtocol, ...] = (ChatCompletions(), TextCompletions())

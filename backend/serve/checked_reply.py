@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from kvchat.backend.errors import RequestRefused
 from kvchat.backend.events import Delta, Event, Report
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.fields import refusal
 from kvchat.backend.serve.parsing import ClientRequest, ServedModel
-from kvchat.backend.turns.request import Outcome
 
 # Generates one reply, and returns its outcome.
 Generate = Callable[[ClientRequest, Report], Outcome]

@@ -7,9 +7,9 @@ from datetime import date
 
 from kvchat.backend.images import Image
 from kvchat.backend.prompt.history import History
+from kvchat.backend.replies.request import Sampling
 from kvchat.backend.serve.constraints import Constraint
 from kvchat.backend.serve.image_cache import ImageCache
-from kvchat.backend.turns.request import Sampling
 
 
 @dataclass(frozen=True)

@@ -8,18 +8,18 @@ from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.checkpoints.packer import PendingSave
 from kvchat.backend.checkpoints.records import DAMAGED
 from kvchat.backend.events import Background, Notice, Report, Restored, SaveState
+from kvchat.backend.replies.counting import BackgroundDelay, Span
+from kvchat.backend.replies.image_support import NOT_SAVED, as_seen, can_keep_states
+from kvchat.backend.replies.miss_reasons import NOT_READ_BACK
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.connector import QueueHead
 from kvchat.backend.slots.plan import FRAMING_TOKENS
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.tokens import NEGLIGIBLE
-from kvchat.backend.turns.counting import BackgroundDelay, Span
 from kvchat.backend.turns.coverage import adapted, note_engine
 from kvchat.backend.turns.execute import Executor
-from kvchat.backend.turns.image_support import NOT_SAVED, as_seen, can_keep_states
 from kvchat.backend.turns.jobs import CheckSaved, Job, JobGoals, Resume, SaveTurn, Warm
-from kvchat.backend.turns.miss_reasons import NOT_READ_BACK
 from kvchat.backend.turns.plan import Begin, Prefill, Purpose, Save, Step
 from kvchat.backend.waiting import POLL_SECONDS, Wait
 
@@ -110,7 +110,7 @@ class BackgroundWork:
             return self.report(SaveState("unavailable", reason=result.problem))
         if self.pause_seconds:
             reason = "a large state is saved when you pause"
-            return self.report(SaveState("unsaved", result.tokens, reason))
+            return self.report(SaveState("unsaved", result.tokens, reason, is_deferred=True))
         storing = Wait(self._cache.packer.describe_wait, silent_for=5)
         while self._storing and not self._storing.done():
             storing.check()

@@ -23,10 +23,10 @@ from kvchat.backend.home import Home
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.prompt.save_points import boundary_id
+from kvchat.backend.replies.model_defaults import ThinkingFacts, thinking_facts, with_thinking
 from kvchat.backend.slots.checkpoints import namespace_of
 from kvchat.backend.slots.pool import resident_contents
 from kvchat.backend.tokens import starts_with
-from kvchat.backend.turns.model_defaults import ThinkingFacts, thinking_facts, with_thinking
 
 
 @dataclass(frozen=True)

@@ -15,13 +15,13 @@ from kvchat.backend.errors import ContextOverflow, EngineError
 from kvchat.backend.events import Restored
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.images import has_images
+from kvchat.backend.replies.counting import Span
 from kvchat.backend.slots.checkpoints import SlotCheckpoints, save_unsaved
 from kvchat.backend.slots.plan import COLD, Action, step_size
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.slots.starts import find_start
 from kvchat.backend.tokens import NEGLIGIBLE, Tokens
 from kvchat.backend.turns import plan as steps
-from kvchat.backend.turns.counting import Span
 from kvchat.backend.turns.plan import Costs, Goal, Purpose, Step, plan
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
@@ -257,7 +257,9 @@ class Executor:
         if self._start.action is Action.RESTORE:
             self.problem = "the engine did not reuse the restored state"
             return 0
-        checkpoint = None if self._has_lost_slot else self._checkpoints.lookup(target[:-1]).checkpoint
+        checkpoint = (
+            None if self._has_lost_slot else self._checkpoints.lookup(target[:-1]).checkpoint
+        )
         return checkpoint.shared if checkpoint else 0
 
     def _note_speed(self, chunk: Chunk) -> None:

@@ -7,8 +7,8 @@ from kvchat.backend.engine.target import ServerTarget, Target
 from kvchat.backend.errors import ConnectionLost, EngineError
 from kvchat.backend.events import Notice
 from kvchat.backend.home import Home
+from kvchat.backend.replies.request import Request
 from kvchat.backend.slots.connector import Connector, is_up
-from kvchat.backend.turns.request import Request
 from kvchat.backend.waiting import POLL_SECONDS
 
 _ATTEMPTS = 3

@@ -8,17 +8,17 @@ from kvchat.backend.events import Reading, Restored, Status
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.prompt.save_points import Prompt, SavePoint
+from kvchat.backend.replies.counting import Span, count_prompt
+from kvchat.backend.replies.miss_reasons import why_missed
+from kvchat.backend.replies.prompt_changes import describe_change
+from kvchat.backend.replies.request import Request
+from kvchat.backend.replies.stream import request_body, stream_reply
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.plan import FRAMING_TOKENS, Action
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.tokens import NEGLIGIBLE
-from kvchat.backend.turns.counting import Span, count_prompt
 from kvchat.backend.turns.execute import Chunks, Executor
-from kvchat.backend.turns.miss_reasons import why_missed
 from kvchat.backend.turns.plan import Begin, Generate, Goal, Prefill, Purpose, Step
-from kvchat.backend.turns.prompt_changes import describe_change
-from kvchat.backend.turns.request import Request
-from kvchat.backend.turns.stream import request_body, stream_reply
 
 _MIN_ALLOWANCE = 256
 _SLOW_RESTORE_BYTES = 256 * 2**20

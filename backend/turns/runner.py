@@ -23,22 +23,22 @@ from kvchat.backend.events import Event, Notice, Report, SaveState, Waiting, ign
 from kvchat.backend.home import Home
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.tool_support import require_tool_support
+from kvchat.backend.replies.counting import BackgroundDelay
+from kvchat.backend.replies.image_support import can_keep_states, check_images
+from kvchat.backend.replies.miss_reasons import conditions_of
+from kvchat.backend.replies.model_defaults import thinking_notice, with_defaults
+from kvchat.backend.replies.request import Request
+from kvchat.backend.replies.uncached import reply_uncached
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.connector import Connector, QueueHead, is_up
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.thread_queue import ThreadQueue
 from kvchat.backend.turns.background import BackgroundWork, PrepareResult
-from kvchat.backend.turns.counting import BackgroundDelay
 from kvchat.backend.turns.coverage import adapted, note_engine, unpacking_ahead
-from kvchat.backend.turns.image_support import can_keep_states, check_images
 from kvchat.backend.turns.jobs import CheckSaved, Job, Resume, SaveTurn
-from kvchat.backend.turns.miss_reasons import conditions_of
-from kvchat.backend.turns.model_defaults import thinking_notice, with_defaults
 from kvchat.backend.turns.recovery import EngineRecovery
 from kvchat.backend.turns.reply import Reply
-from kvchat.backend.turns.request import Request
-from kvchat.backend.turns.uncached import reply_uncached
 from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
 
 # No person answers this quickly, so a request within this time comes from a script or a queue.

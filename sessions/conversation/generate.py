@@ -10,7 +10,7 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.errors import Cancelled, KvchatError
 from kvchat.backend.prompt.history import History
-from kvchat.backend.turns.request import Outcome, Request, Sampling
+from kvchat.backend.replies.request import Outcome, Request, Sampling
 from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Message, MessageStatus, Run
 from kvchat.sessions.conversation.editing import ChatEditor

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from kvchat.backend.home import private_folder
-from kvchat.backend.turns.model_defaults import ThinkingFacts, with_thinking
+from kvchat.backend.replies.model_defaults import ThinkingFacts, with_thinking
 from kvchat.sessions import ChatSettings, Workspace
 
 FIXTURES = Path(__file__).parent / "fixtures"

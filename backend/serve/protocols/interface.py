@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from kvchat.backend.events import Delta
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
-from kvchat.backend.turns.request import Outcome
 
 Json = dict[str, object]
 

@@ -16,6 +16,7 @@ from kvchat.backend.prompt.history import (
     ToolDefinition,
 )
 from kvchat.backend.prompt.parts import Part, Picture, Reasoning, Text, ToolResult
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.constraints import Constraint, schema_constraint
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.fields import Fields, Unsupported, read_fields, refusal
@@ -25,7 +26,6 @@ from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import CompletionWriter, error_body
 from kvchat.backend.serve.protocols.openai_request import Body, Schema, client_request
 from kvchat.backend.serve.protocols.openai_thinking import ThinkingFields
-from kvchat.backend.turns.request import Outcome
 
 _NO_PARAMETERS: Json = {"type": "object", "properties": {}}
 # kvchat gives the template these variables, and finds the messages in the prompt by them.

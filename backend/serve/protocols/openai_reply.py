@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 from dataclasses import asdict
 
 from kvchat.backend.events import Delta
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.protocols.interface import Json
-from kvchat.backend.turns.request import Outcome
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

@@ -4,13 +4,13 @@ from typing import ClassVar
 
 from kvchat.backend.events import Delta
 from kvchat.backend.prompt.history import History, HistoryMessage, Layout, PromptOptions
+from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.fields import Unsupported, read_fields, refusal
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import CompletionWriter, error_body
 from kvchat.backend.serve.protocols.openai_request import Body, client_request
-from kvchat.backend.turns.request import Outcome
 
 
 class TextBody(Body):

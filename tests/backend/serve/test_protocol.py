@@ -12,6 +12,7 @@ from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Delta, ToolCall
 from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
 from kvchat.backend.prompt.parts import Reasoning
+from kvchat.backend.replies.prompt_changes import changed_words
 from kvchat.backend.serve import app
 from kvchat.backend.serve.access import serve_key
 from kvchat.backend.serve.client_behaviour import ClientBehaviour
@@ -19,7 +20,6 @@ from kvchat.backend.serve.parsing import ServedModel
 from kvchat.backend.serve.protocols.openai_chat import ChatCompletions, ChatWriter
 from kvchat.backend.serve.server import Server
 from kvchat.backend.serve.tags import tagged
-from kvchat.backend.turns.prompt_changes import changed_words
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli.serve import request_parser
 from tests.support.engines import wait_until

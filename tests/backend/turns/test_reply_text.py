@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from kvchat.backend.http.api import Api
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.parts import stored_think_tags
-from kvchat.backend.turns.reply_text import SurrogateJoiner, ThinkTagSplitter
+from kvchat.backend.replies.reply_text import SurrogateJoiner, ThinkTagSplitter
 from tests.support.chats import Session, tiny
 
 PIECES = ["<think>", "</think>", "<thought>", "</thought>", "<", "</th", "\n", " ", "a", "|"]

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind
-from kvchat.backend.turns.counting import count_prompt
+from kvchat.backend.replies.counting import count_prompt
 from kvchat.backend.turns.save_policy import Decision, SaveCosts, decide
 
 MESSAGE = BoundaryId("chat", "", "reply")

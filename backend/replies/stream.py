@@ -12,8 +12,8 @@ from kvchat.backend.http.call_pieces import CallJoiner, CallPiece
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.http.dialects.base import ReplySpec
 from kvchat.backend.prompt.rendering import PromptRenderer
-from kvchat.backend.turns.reply_text import SurrogateJoiner, ThinkTagSplitter
-from kvchat.backend.turns.request import Outcome, Request
+from kvchat.backend.replies.reply_text import SurrogateJoiner, ThinkTagSplitter
+from kvchat.backend.replies.request import Outcome, Request
 
 # Shorter than this, a repeat of the old text could be chance.
 _ECHO_LENGTH = 12

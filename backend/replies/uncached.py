@@ -8,13 +8,13 @@ from kvchat.backend.events import Counts, Notice, Reading
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.image_parts import without_images
 from kvchat.backend.prompt.rendering import PromptRenderer
+from kvchat.backend.replies.counting import count_prompt
+from kvchat.backend.replies.cut_prompts import check_whole_prompt_was_read, fewest_tokens
+from kvchat.backend.replies.image_support import NOT_SAVED, after_refusal
+from kvchat.backend.replies.miss_reasons import changed, conditions_of
+from kvchat.backend.replies.request import Request
+from kvchat.backend.replies.stream import request_body, stream_reply
 from kvchat.backend.tokens import NEGLIGIBLE
-from kvchat.backend.turns.counting import count_prompt
-from kvchat.backend.turns.cut_prompts import check_whole_prompt_was_read, fewest_tokens
-from kvchat.backend.turns.image_support import NOT_SAVED, after_refusal
-from kvchat.backend.turns.miss_reasons import changed, conditions_of
-from kvchat.backend.turns.request import Request
-from kvchat.backend.turns.stream import request_body, stream_reply
 
 _NO_SAVING = "the server no longer had the chat in memory, and cannot save it"
 

@@ -8,7 +8,7 @@ from kvchat.backend.errors import ModelError, RequestRefused
 from kvchat.backend.events import Notice
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.image_parts import without_images
-from kvchat.backend.turns.request import Request
+from kvchat.backend.replies.request import Request
 
 NOT_SAVED = "this engine cannot save a chat that has images"
 _ABOUT_IMAGES = re.compile("image|vision|multi-?modal", re.IGNORECASE)

@@ -7,7 +7,7 @@ from kvchat.backend.events import Notice
 from kvchat.backend.prompt.chat_defaults import THINKING_WORDS, UNDECIDED, ChatDefaults
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.thinking import OFF, effort_words, thinking_control
-from kvchat.backend.turns.request import Request
+from kvchat.backend.replies.request import Request
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.events import Counts, Report, ToolCall, ignore
-from kvchat.backend.prompt.history import History, HistoryMessage, Layout
+from kvchat.backend.prompt.history import History, HistoryMessage
 from kvchat.backend.prompt.parts import Part, Reasoning, Text, ThinkTags
-from kvchat.backend.turns.counting import BackgroundDelay, Span
+from kvchat.backend.replies.counting import BackgroundDelay, Span
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,9 @@ class Request:
         history = self.history
         if self.old_messages is not None:
             return self.old_messages
-        return len(history.messages) if self.continues else history.last_step or history.last_question
+        return (
+            len(history.messages) if self.continues else history.last_step or history.last_question
+        )
 
     def next_history(self, interrupted: bool) -> History | None:
         """What the next request will begin with. None if none will go on from this reply."""
