@@ -40,6 +40,11 @@ class Waiting(Status):
 
 
 @dataclass(frozen=True, slots=True)
+class Downloading(Status):
+    """A slow step that is a download. Even a script is told of it, once its `total` is known."""
+
+
+@dataclass(frozen=True, slots=True)
 class Notice:
     """Something that the user should be told once."""
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from kvchat.backend.errors import ModelError
-from kvchat.backend.events import Report, Status
+from kvchat.backend.events import Downloading, Report
 from kvchat.backend.home import private_folder, private_opener
 from kvchat.backend.models import hub
 from kvchat.backend.models.hub import HubUnreachable, RemoteFile
@@ -35,15 +35,15 @@ def fetch_files(files: Sequence[RemoteFile], folder: Path, label: str, report: R
     def progress(position: int) -> None:
         nonlocal reported_at
         if time.monotonic() - reported_at >= _REPORT_SECONDS:
-            report(Status(text, finished + position, total))
+            report(Downloading(text, finished + position, total))
             reported_at = time.monotonic()
 
-    report(Status(text))
+    report(Downloading(text))
     for file in files:
         if not _is_current(file, folder / file.name):
             _fetch(file, folder / file.name, progress)
         finished += file.size
-    report(Status(text, total, total))
+    report(Downloading(text, total, total))
 
 
 def _bytes_here(file: RemoteFile, folder: Path) -> int:

@@ -10,8 +10,8 @@ from typing import Any, Self
 
 import click
 
-from kvchat.backend.events import Notice, Status, Waiting
-from kvchat.backend.units import format_bytes, format_count, format_seconds
+from kvchat.backend.events import Downloading, Notice, Status, Waiting
+from kvchat.backend.units import format_bytes, format_seconds
 from kvchat.sessions.chat.records import Run
 from kvchat.tui.printable import one_line, printable
 from kvchat.tui.render.progress import describe
@@ -68,13 +68,17 @@ def print_json(value: object) -> None:
 def counts_line(run: Run) -> str:
     counts = run.counts
     source = " from disk" if counts.cache_source == "disk" else ""
-    parts = [
-        f"{format_count(counts.reused_tokens)} reused{source}",
-        f"{format_count(counts.reprocessed_tokens)} reprocessed",
-        f"{format_count(counts.new_tokens)} new",
+    reason = f" ({counts.miss_reason})" if counts.miss_reason else ""
+    named = [
+        (counts.reused_tokens, f"reused{source}"),
+        (counts.reprocessed_tokens, f"reprocessed{reason}"),
+        (counts.new_tokens, "new"),
     ]
-    if counts.miss_reason:
-        parts[1] += f" ({counts.miss_reason})"
+    parts = [f"{count:,} {name}" for count, name in named if count is not None]
+    if not parts and counts.prompt_tokens is not None:
+        parts.append(f"{counts.prompt_tokens:,} in the prompt")
+    if counts.miss_reason and counts.reprocessed_tokens is None:
+        parts.append(counts.miss_reason)
     if run.ttft_ms is not None:
         parts.append(f"{format_seconds(run.ttft_ms / 1000)} to first token")
     if run.tokens_per_second:
@@ -143,7 +147,7 @@ class QuietProgress(Progress):
             self._wait_timer = threading.Timer(_LONG_WAIT_SECONDS, self._say_once, (event.text,))
             self._wait_timer.daemon = True
             self._wait_timer.start()
-        elif isinstance(event, Status) and event.total and event.text.startswith("downloading"):
+        elif isinstance(event, Downloading) and event.total:
             self._say_once(f"{event.text} ({format_bytes(event.total)})")
 
     def clear(self) -> None:

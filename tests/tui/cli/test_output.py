@@ -1,4 +1,4 @@
-from kvchat.backend.events import Background, Counts, Notice, Reading, Status, Waiting
+from kvchat.backend.events import Background, Counts, Downloading, Notice, Reading, Status, Waiting
 from kvchat.tui.cli import output
 
 
@@ -6,8 +6,8 @@ def test_a_script_hears_of_downloads_and_notices_but_not_of_progress(capsys, mon
     monkeypatch.setattr(output, "_LOG_SECONDS", 0)
     with output.QuietProgress() as progress:
         for event in (
-            Status("downloading x", 1, 2_000_000),
-            Status("downloading x", 1_000_000, 2_000_000),
+            Downloading("downloading x", 1, 2_000_000),
+            Downloading("downloading x", 1_000_000, 2_000_000),
             Waiting.on("the engine"),
             Status("loading x"),
             Reading(Counts(900), 100, 8.0),
