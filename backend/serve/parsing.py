@@ -4,6 +4,7 @@ import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
+from enum import Enum, auto
 
 from kvchat.backend.images import Image
 from kvchat.backend.prompt.history import History
@@ -41,6 +42,23 @@ class ServedModel:
     calls_tools_under_schema: bool = True
 
 
+class Errand(Enum):
+    """What a client may want besides the next turn of its conversation."""
+
+    TITLE = auto()
+    SUMMARY = auto()
+
+
+@dataclass(frozen=True)
+class ClientHints:
+    """What the client says about a request. Anything that it does not say is empty or None."""
+
+    session: str = ""
+    # Set if a subagent of the session sent the request. Each subagent has its own conversation.
+    subagent: str = ""
+    errand: Errand | None = None
+
+
 @dataclass(frozen=True)
 class ClientRequest:
     # As yet with no owner and no tags.
@@ -53,6 +71,7 @@ class ClientRequest:
     strict_tools: Mapping[str, Constraint] = field(default_factory=dict)
     # The names of the top-level fields that were ignored.
     ignored: tuple[str, ...] = ()
+    hints: ClientHints = ClientHints()
 
 
 class Parser:
