@@ -14,6 +14,8 @@ from kvchat.sessions.settings.chat_settings import ChatSettings
 
 Role = Literal["system", "user", "assistant", "tool", "summary"]
 MessageStatus = Literal["streaming", "done", "interrupted", "failed"]
+# How an attachment updates an earlier one: as a unified diff, as the whole file, or by its removal.
+Change = Literal["diff", "replacement", "deletion"]
 # By finish reason.
 _EARLY_ENDS = {
     "length": "cut off at the length limit",
@@ -33,6 +35,28 @@ def new_id() -> str:
 
 
 @dataclass(frozen=True, slots=True)
+class Origin:
+    """Where on this machine an attached file was read. It is never exported or imported."""
+
+    # The working folder, or for a file outside it the folder that held the file. It is absolute,
+    # and the other paths start from it, so that they still hold after it has moved.
+    base: str
+    path: str
+    # The folder whose rule let the file in, and the glob within it. None for a file named alone.
+    folder: str | None = None
+    pattern: str = ""
+    # The lines that were asked for, such as "10-40".
+    lines: str | None = None
+    # The file's size, times and inode just before it was read. None if they cannot show a change.
+    stamp: str | None = None
+
+    @property
+    def key(self) -> tuple[str, str | None]:
+        """The same for every version of one attached file."""
+        return os.path.normpath(f"{self.base}{os.sep}{self.path}"), self.lines
+
+
+@dataclass(frozen=True, slots=True)
 class Attachment:
     """The text of a file, or an image, kept with the message that it came with."""
 
@@ -43,6 +67,12 @@ class Attachment:
     image: Image | None = None
     # The file's own line ends, such as "CRLF", where they were not all LF as they are in `text`.
     line_ends: str | None = None
+    # None for a file that is attached whole, and not as an update of an earlier attachment.
+    change: Change | None = None
+    # With a diff in `text`: the file's text after that diff.
+    whole_text: str | None = None
+    # None for all that is not a local file, such as a page, a command's output or an import.
+    origin: Origin | None = field(default=None, compare=False, repr=False)
 
 
 def images_of(attachments: Iterable[Attachment]) -> tuple[Image, ...]:

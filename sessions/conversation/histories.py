@@ -32,6 +32,12 @@ from kvchat.sessions.settings.chat_settings import ChatSettings
 
 _SUMMARY_OPENING = "Our conversation so far, in summary:\n\n"
 _SUMMARY_ANSWER = "Understood."
+# These are part of stored chats' prompts, so a new wording would cost their checkpoints.
+_CHANGE_NOTES = {
+    "diff": "{} has changed. In this diff, - marks removed lines and + marks added lines.\n",
+    "replacement": "{} has changed. This version replaces the earlier one.\n",
+    "deletion": "{} has been deleted or moved. Its earlier text no longer applies.",
+}
 _CHARACTERS_A_TOKEN = 4
 _FRAMING_TOKENS = 4
 
@@ -60,12 +66,17 @@ def prompt_text(text: str, attachments: Iterable[Attachment]) -> str:
 
 
 def _labelled(file: Attachment) -> File:
+    note = _CHANGE_NOTES[file.change].format(file.name) if file.change else ""
+    if file.change == "deletion":
+        return File(note)
     if file.image:
         # A request cannot end in an image, so the checkpoint after it needs words to end on.
         # They are not tags, which a small model would repeat as its answer.
-        return File(f"{file.text}{file.image.placeholder}\n(Image: {file.name})", (file.image,))
+        text = f"{note}{file.text}{file.image.placeholder}\n(Image: {file.name})"
+        return File(text, (file.image,))
     line_ends = f' line_ends="{file.line_ends}"' if file.line_ends else ""
-    return File(f'<file name="{file.name}"{line_ends}>\n{file.text}\n</file>')
+    tag = "diff" if file.change == "diff" else "file"
+    return File(f'{note}<{tag} name="{file.name}"{line_ends}>\n{file.text}\n</{tag}>')
 
 
 class MessageConverter:

@@ -8,10 +8,9 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, insert, select, update
 
-from kvchat.backend.images import Image
 from kvchat.sessions.chat.drafts import DraftFile, StoredDraft
 from kvchat.sessions.chat.records import Attachment
-from kvchat.sessions.store.rows import Values, to_json
+from kvchat.sessions.store.rows import Values, attachment_from, to_json
 from kvchat.sessions.store.tables import draft_files, drafts
 
 
@@ -89,5 +88,5 @@ def _content(attachment: Attachment) -> Values:
 def _attachment(row: Any) -> Attachment:
     values = json.loads(row.attachment)
     if values["image"]:
-        values["image"] = Image(**values["image"], data=row.image_data)
-    return Attachment(**values)
+        values["image"]["data"] = row.image_data
+    return attachment_from(values)

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvchat.backend.events import Counts
 from kvchat.backend.images import Image
-from kvchat.sessions.chat.records import Attachment, Chat, Message, Run, ToolCall
+from kvchat.sessions.chat.records import Attachment, Chat, Message, Origin, Run, ToolCall
 from kvchat.sessions.chat.tools import ChatTools, Tool
 from kvchat.sessions.settings.chat_settings import stored_settings
 
@@ -57,6 +57,8 @@ def message_values(message: Message) -> Values:
         {"name": file.name, "text": file.text}
         | ({"encoding": file.encoding} if file.encoding else {})
         | ({"line_ends": file.line_ends} if file.line_ends else {})
+        | ({"change": file.change, "whole_text": file.whole_text} if file.change else {})
+        | ({"origin": asdict(file.origin)} if file.origin else {})
         | ({"image": _image_values(file.image)} if file.image else {})
         for file in message.attachments
     ]
@@ -84,7 +86,7 @@ def message_from(row: Sequence[Any], run: Run | None = None) -> Message:
     attachments, calls = row[9], row[10]
     return Message(
         *row[1:9],  # type: ignore[call-arg]
-        tuple(map(_attachment_from, json.loads(attachments))) if attachments else (),
+        tuple(map(attachment_from, json.loads(attachments))) if attachments else (),
         tuple(ToolCall(**each) for each in json.loads(calls)) if calls else (),
         row[11],
         row[12],
@@ -97,9 +99,11 @@ def _image_values(image: Image) -> Values:
     return {name: getattr(image, name) for name in ("sha256", "media_type", "width", "height")}
 
 
-def _attachment_from(values: Values) -> Attachment:
-    if "image" in values:
+def attachment_from(values: Values) -> Attachment:
+    if values.get("image"):
         values["image"] = Image(**values["image"])
+    if values.get("origin"):
+        values["origin"] = Origin(**values["origin"])
     return Attachment(**values)
 
 

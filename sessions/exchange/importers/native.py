@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 from kvchat.backend.errors import ConfigError
 from kvchat.backend.images import Image
 from kvchat.sessions.chat.old_runs import with_chat_defaults
-from kvchat.sessions.chat.records import Chat, ChatRecord, Message, Run
+from kvchat.sessions.chat.records import Chat, ChatRecord, Message, Origin, Run
 from kvchat.sessions.chat.tools import ChatTools
 from kvchat.sessions.errors import InputError
 from kvchat.sessions.exchange.importers.json_values import LATEST_TIME, Json, as_object
@@ -50,6 +50,7 @@ def _message_document(message: Message) -> Json:
     document["attachments"] = [
         {"name": each.name, "text": each.text}
         | ({"line_ends": each.line_ends} if each.line_ends else {})
+        | ({"change": each.change, "whole_text": each.whole_text} if each.change else {})
         | ({"image": each.image.data_url()} if each.image else {})
         for each in message.attachments
     ]
@@ -151,6 +152,9 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
     """`value` as the annotated type `kind`, or ValueError."""
     if kind is Any or (type(value) is kind and (kind is not int or abs(value) < 2**63)):
         return value
+    if kind is Origin:
+        # An imported chat must never make kvchat read a local file.
+        return None
     if kind is Image:
         return _image(value)
     origin, arguments = _shape(kind)
