@@ -11,10 +11,11 @@ from kvchat.backend.cache_policy import Keep
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.packer import PendingSave
 from kvchat.backend.checkpoints.records import CacheError, Checkpoint
-from kvchat.backend.errors import ContextOverflow, EngineError
+from kvchat.backend.errors import Cancelled, ContextOverflow, EngineError
 from kvchat.backend.events import Restored
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.images import has_images
+from kvchat.backend.prompt.save_points import SavePoint
 from kvchat.backend.replies.counting import Span
 from kvchat.backend.slots.checkpoints import SlotCheckpoints, save_unsaved
 from kvchat.backend.slots.plan import COLD, Action, step_size
@@ -159,8 +160,7 @@ class Executor:
             case steps.Prefill(length):
                 self._prefill(goal, length)
             case steps.Save(point):
-                self.last_save = self._checkpoints.save(self._slot, point.id)
-                self._saved = point.position
+                self._save(point)
             case steps.SaveInAPause(point, seconds):
                 self._slot.set_unsaved(point.id)
                 self.pause_seconds = seconds
@@ -194,6 +194,16 @@ class Executor:
             raise _PlanAgain from error
         reading = self._checkpoints.speed.read_seconds(checkpoint.shared)
         self._listener.on_restored(Restored(checkpoint.shared, time.monotonic() - started, reading))
+
+    def _save(self, point: SavePoint) -> None:
+        try:
+            self.last_save = self._checkpoints.save(self._slot, point.id)
+        except Cancelled:
+            # The slot still holds what was read, so whoever takes it next makes this save.
+            if not (self._checkpoints.exact or self._checkpoints.read_only):
+                self._slot.set_unsaved(point.id)
+            raise
+        self._saved = point.position
 
     def _prefill(self, goal: Goal, length: int) -> None:
         """Read in requests of about a second. Between them the slot is known, so work can stop."""

@@ -16,6 +16,7 @@ from kvchat.backend.units import format_bytes
 from kvchat.sessions.settings.config import load_config
 from kvchat.tui.cli.options import json_option
 from kvchat.tui.cli.output import Progress, note, print_json, say
+from kvchat.tui.printable import printable
 
 # One long path should not push every other row off the screen.
 _WIDEST_NAME = 52
@@ -119,5 +120,8 @@ def _marked(remark: str, recommended: bool) -> str:
 
 def _table(title: str, rows: Sequence[Row]) -> str:
     width = min(max(len(name) for name, _, _ in rows), _WIDEST_NAME)
-    lines = (f"  {name:<{width}}  {format_bytes(size):>8}  {remark}" for name, size, remark in rows)
+    lines = (
+        f"  {printable(name):<{width}}  {format_bytes(size):>8}  {remark}"
+        for name, size, remark in rows
+    )
     return "\n".join([title, *lines])

@@ -149,7 +149,7 @@ def test_clients_that_begin_alike_get_their_own_replies_and_old_ones_are_let_go(
         for number, (text, counts) in enumerate(pool.map(talk, range(8))):
             assert text == f'"client {number}"' and counts["reused_tokens"] > 260
         wait_until(lambda: len(served.backend._saving) <= 2)
-        assert len(served.backend._delays) <= 2
+        wait_until(lambda: len(served.backend._runners) <= 2)
         monkeypatch.setattr(conversations, "KEPT_CONVERSATIONS", 1)
         served.__exit__()
         served.__enter__()
