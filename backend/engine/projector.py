@@ -10,13 +10,11 @@ from kvchat.backend.engine.target import LocalTarget
 from kvchat.backend.errors import KvchatError, ModelError
 from kvchat.backend.events import Notice, Report
 from kvchat.backend.home import Home, write_private
-from kvchat.backend.models.library import list_downloads
+from kvchat.backend.models.companions import PROJECTOR
 from kvchat.backend.models.projectors import check_projector, projectors_beside
+from kvchat.backend.models.resolve import fetch_missing
 from kvchat.backend.models.search_paths import expand
 from kvchat.backend.tokens import digest_of
-
-# Most models have no projector, so the hub is asked once in a process.
-_asked_for: set[Path] = set()
 
 
 @dataclass(frozen=True)
@@ -34,26 +32,13 @@ def find_projector(
     if target.mmproj:
         return _identify(home, target, model, expand(target.mmproj).absolute(), report)
     if not projectors_beside(model.path):
-        _fetch(home, model, report)
+        fetch_missing(home, model.path, PROJECTOR, report)
     for path in projectors_beside(model.path):
         try:
             return _identify(home, target, model, path, report)
         except ModelError as error:
             report(Notice(f"A projector beside the model is not used. {error.problem}"))
     return None
-
-
-def _fetch(home: Home, model: Model, report: Report) -> None:
-    """For a model that kvchat downloaded without its projector."""
-    if model.path in _asked_for:
-        return
-    for download in list_downloads(home):
-        if download.path == model.path:
-            from kvchat.backend.models.download import download_projector
-
-            with download.turn(report):
-                download_projector(download, report)
-    _asked_for.add(model.path)
 
 
 def _identify(

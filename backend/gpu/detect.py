@@ -65,11 +65,21 @@ def model_memory() -> int:
     return video_memory(detect_gpus()) or _spare_ram()
 
 
+def ram_for_experts() -> int:
+    """The RAM beside a card's own memory, in which a mixture of experts may keep its experts."""
+    gpus = detect_gpus()
+    has_own_memory = video_memory(gpus) and all(gpu.vendor != "Apple" for gpu in gpus)
+    return _spare_ram() if has_own_memory else 0
+
+
 def recommended_model() -> CatalogueEntry:
-    """The largest model of the catalogue that fits and will run at a pleasant speed."""
+    """The best model of the catalogue that fits and will run at a pleasant speed."""
+    if on_gpu := video_memory(detect_gpus()):
+        return recommend(on_gpu, ram_for_experts())
     small = (psutil.cpu_count(logical=False) or 1) <= _SMALL_CPU_CORES
     on_cpu = min(_spare_ram(), _MOST_ON_A_SMALL_CPU if small else _MOST_ON_A_CPU)
-    return recommend(video_memory(detect_gpus()) or on_cpu)
+    # Only a few experts work on each token, so they take room but little time.
+    return recommend(on_cpu, _spare_ram() - on_cpu)
 
 
 def video_memory(gpus: Sequence[Gpu]) -> int:

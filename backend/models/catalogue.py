@@ -14,7 +14,7 @@ from kvchat.backend.models.naming import HubName
 # Beside its weights a model needs room for its state and for the engine's working buffers.
 _WEIGHT_FACTOR = 1.15
 _WORKING_BYTES = 1_200_000_000
-_QUANTISATION = re.compile(r"[-._](ud-)?(i?q\d\w*|b?f16|f32)$")
+_QUANTISATION = re.compile(r"[-._](ud-)?([it]?q\d\w*|b?f16|f32|(mx|nv)fp4(_moe)?)$")
 # The llama-server arguments by which a user sets what a default would.
 _ARGUMENTS = {
     "temperature": ("--temp", "--temperature"),
@@ -44,6 +44,10 @@ class CatalogueEntry:
     note: str
     # For a model that kvchat converts: the size of what it is made from.
     source_bytes: int | None = None
+    # For a mixture of experts: about how much of the file the experts take. They may stay in RAM.
+    expert_bytes: int = 0
+    # The name of the same model with an MTP head inside, where this repository has no head.
+    with_mtp_head: str | None = None
     # The fields of its ModelDefaults.
     defaults: dict[str, Any] = field(default_factory=dict, hash=False)
 
@@ -55,14 +59,15 @@ class CatalogueEntry:
     def hub_name(self) -> HubName:
         return HubName(self.repository, file=self.file)
 
-    def fits(self, memory_bytes: int) -> bool:
-        return self.bytes * _WEIGHT_FACTOR + _WORKING_BYTES <= memory_bytes
+    def fits(self, memory_bytes: int, ram_for_experts: int = 0) -> bool:
+        """Whether it runs well in this memory, with as many experts as need be in RAM."""
+        in_ram = min(self.expert_bytes * _WEIGHT_FACTOR, ram_for_experts)
+        return self.bytes * _WEIGHT_FACTOR + _WORKING_BYTES - in_ram <= memory_bytes
 
 
 def load_catalogue() -> list[CatalogueEntry]:
     """Every entry, smallest first."""
-    entries = (CatalogueEntry(**entry) for entry in _document()["models"])
-    return sorted(entries, key=lambda entry: entry.bytes)
+    return sorted(_by_preference(), key=lambda entry: entry.bytes)
 
 
 def find_entry(name: str) -> CatalogueEntry | None:
@@ -77,9 +82,15 @@ def starter_entry() -> CatalogueEntry:
     return _entry_for("starter")
 
 
-def recommend(memory_bytes: int) -> CatalogueEntry:
-    """The largest model that fits, or the starter if none does."""
-    fitting = [entry for entry in load_catalogue() if entry.fits(memory_bytes)]
+def entry_like(model_name: str) -> CatalogueEntry | None:
+    """The entry of which this model is a quantisation, by any publisher."""
+    name = _base_name(model_name)
+    return next((e for e in load_catalogue() if _base_name(Path(e.file).stem) == name), None)
+
+
+def recommend(memory_bytes: int, ram_for_experts: int = 0) -> CatalogueEntry:
+    """The most preferred model that fits, or the starter if none does."""
+    fitting = [entry for entry in _by_preference() if entry.fits(memory_bytes, ram_for_experts)]
     return fitting[-1] if fitting else starter_entry()
 
 
@@ -94,10 +105,7 @@ def defaults_for(model_name: str, engine_arguments: Sequence[str]) -> ModelDefau
             if given.isdisjoint(_ARGUMENTS.get(name, [f"--{name.replace('_', '-')}"]))
         }
 
-    entries = (
-        e for e in load_catalogue() if _base_name(Path(e.file).stem) == _base_name(model_name)
-    )
-    own = next((entry.defaults for entry in entries), {})
+    own = entry.defaults if (entry := entry_like(model_name)) else {}
     values = unless_given(_document()["defaults"] | own)
     return ModelDefaults(**values, decides_thinking=given.isdisjoint(_ARGUMENTS["thinking"]))
 
@@ -105,6 +113,10 @@ def defaults_for(model_name: str, engine_arguments: Sequence[str]) -> ModelDefau
 def _base_name(name: str) -> str:
     """Some publishers put the maker first: Qwen_Qwen3.5-2B-Q8_0."""
     return _QUANTISATION.sub("", name.lower()).rpartition("_")[2].replace(" ", "-")
+
+
+def _by_preference() -> list[CatalogueEntry]:
+    return [CatalogueEntry(**entry) for entry in _document()["models"]]
 
 
 def _entry_for(role: str) -> CatalogueEntry:

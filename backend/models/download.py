@@ -1,6 +1,7 @@
 """From a name on the hub to a model in kvchat's library."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from kvchat.backend.errors import ModelError
@@ -8,25 +9,36 @@ from kvchat.backend.events import Notice, Report
 from kvchat.backend.home import Home
 from kvchat.backend.models import hub
 from kvchat.backend.models.catalogue import starter_entry
+from kvchat.backend.models.companions import PROJECTOR, CompanionKind, named_for
 from kvchat.backend.models.fetch import bytes_missing, fetch_files
 from kvchat.backend.models.library import Download, draft_of, models_folder, remove
-from kvchat.backend.models.naming import HubName, choose_file, is_model_file, quant_of, split_parts
-from kvchat.backend.models.projectors import named_for
+from kvchat.backend.models.naming import (
+    HubName,
+    choose_file,
+    is_model_file,
+    nearest_file,
+    quant_of,
+    split_parts,
+)
 from kvchat.backend.models.search_paths import hub_cache_copies, is_file
 from kvchat.backend.models.transfers import require_room
 
 _STARTER_SOURCES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 
-def download_model(home: Home, name: HubName, report: Report) -> Path:
+def download_model(home: Home, name: HubName, report: Report, or_nearest: bool = False) -> Path:
+    """With `or_nearest`, a file that the repository no longer has gives way to the most similar."""
     file = split_parts(name.file)[0] if name.file else _choose(name)
     download = Download(home, name.repository, file)
-    make = _make_starter if download.name == starter_entry().hub_name else _download
     try:
         with download.turn(report):
-            if not download.finished:
-                make(download, report)
-                download_projector(download, report)
+            if download.finished:
+                return download.path
+            if download.name == starter_entry().hub_name:
+                _make_starter(download, report)
+            else:
+                download = _download(download, report, or_nearest)
+                download_companion(download, PROJECTOR, report)
     except OSError as error:
         raise ModelError(
             f"Cannot store {name} in {models_folder(home)}: {error.strerror or error}.",
@@ -35,18 +47,18 @@ def download_model(home: Home, name: HubName, report: Report) -> Path:
     return download.path
 
 
-def download_projector(download: Download, report: Report) -> None:
-    """Fetch the model's projector, if its repository has one. Text needs none, so a failure is
-    only told. The caller has the download's turn."""
-    if download.name == starter_entry().hub_name:
-        return
+def download_companion(download: Download, kind: CompanionKind, report: Report) -> None:
+    """Fetch it if the repository has one. The model runs without it, so a failure is only told.
+
+    The caller has the download's turn.
+    """
     try:
-        for name in named_for(download.file, hub.list_files(download.repository))[:1]:
+        for name in named_for(download.file, hub.list_files(download.repository), kind)[:1]:
             if not is_file(download.folder / name):
-                projector = Download(download.home, download.repository, name)
-                _fetch(projector, [name], download.folder, report)
+                companion = Download(download.home, download.repository, name)
+                _fetch(companion, [name], download.folder, report)
     except (ModelError, OSError) as error:
-        report(Notice(f"The model's image projector was not downloaded. {error}"))
+        report(Notice(f"The model's {kind.description} was not downloaded. {error}"))
 
 
 def _choose(name: HubName) -> str:
@@ -72,14 +84,20 @@ def _not_among(name: HubName, files: Sequence[str]) -> ModelError:
     )
 
 
-def _download(download: Download, report: Report) -> None:
+def _download(download: Download, report: Report, or_nearest: bool) -> Download:
+    """Returns what was downloaded."""
     try:
         _fetch(download, split_parts(download.file), download.folder, report)
     except hub.NoSuchFile as error:
         files = hub.list_files(download.repository)
         if download.file in files:
             raise
-        raise _not_among(download.name, files) from error
+        if not (or_nearest and (nearest := nearest_file(download.file, files))):
+            raise _not_among(download.name, files) from error
+        report(Notice(f"{download.repository} no longer has {download.file}. Using {nearest}."))
+        download = replace(download, file=nearest, stands_for=download.file)
+        _fetch(download, split_parts(nearest), download.folder, report)
+    return download
 
 
 def _fetch(

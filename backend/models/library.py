@@ -7,12 +7,12 @@ way are never deleted. Whatever is unfinished is named `FILE.SOMETHING.part`.
 import glob
 import shutil
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from kvchat.backend.events import Report
 from kvchat.backend.home import Home, write_private
-from kvchat.backend.models.naming import HubName, is_projector_file, split_parts
+from kvchat.backend.models.naming import HubName, is_mtp_head_file, is_projector_file, split_parts
 
 _RECEIPT = ".kvchat"
 
@@ -24,6 +24,8 @@ class Download:
     home: Home
     repository: str
     file: str
+    # The catalogue's file that this one replaces, because that had gone from the repository.
+    stands_for: str = field(default="", compare=False)
 
     @property
     def name(self) -> HubName:
@@ -58,7 +60,7 @@ class Download:
         return taking_turns(lock, report, waits_for)
 
     def begin(self) -> None:
-        write_private(self._receipt, f"{self.name}\n".encode())
+        write_private(self._receipt, f"{self.name}\n{self.stands_for}".encode())
 
     def delete(self) -> None:
         for path in (*self._contents(), self._receipt):
@@ -81,20 +83,34 @@ def models_folder(home: Home) -> Path:
 
 
 def list_downloads(home: Home) -> list[Download]:
-    return [each for each in _with_receipts(home) if not is_projector_file(each.file)]
+    return [each for each in _with_receipts(home) if not _is_companion(each)]
 
 
-def unused_projectors(removed: Download) -> list[Download]:
-    """The projectors that were downloaded for a repository, once none of its models is left."""
+def substitute_for(home: Home, name: HubName) -> Download | None:
+    """The download that took the place of a catalogue's file."""
+    found = (each for each in list_downloads(home) if each.repository == name.repository)
+    return next((each for each in found if each.stands_for == name.file), None)
+
+
+def unused_companions(removed: Download) -> list[Download]:
+    """The projectors and heads of a repository, once none of its models is left."""
     kept = [each for each in _with_receipts(removed.home) if each.folder == removed.folder]
-    return kept if all(is_projector_file(each.file) for each in kept) else []
+    return kept if all(map(_is_companion, kept)) else []
+
+
+def _is_companion(download: Download) -> bool:
+    return is_projector_file(download.file) or is_mtp_head_file(download.file)
 
 
 def _with_receipts(home: Home) -> list[Download]:
-    root = models_folder(home)
-    names = (receipt.relative_to(root).as_posix() for receipt in root.glob(f"*/*/**/*{_RECEIPT}"))
-    places = (name.removesuffix(_RECEIPT).split("/", 2) for name in sorted(names))
-    return [Download(home, f"{owner}/{repository}", file) for owner, repository, file in places]
+    root, downloads = models_folder(home), []
+    for receipt in sorted(root.glob(f"*/*/**/*{_RECEIPT}")):
+        name = receipt.relative_to(root).as_posix().removesuffix(_RECEIPT)
+        owner, repository, file = name.split("/", 2)
+        with suppress(FileNotFoundError):
+            stands_for = receipt.read_text("utf-8", "replace").partition("\n")[2]
+            downloads.append(Download(home, f"{owner}/{repository}", file, stands_for))
+    return downloads
 
 
 def draft_of(path: Path, tag: str) -> Path:

@@ -14,12 +14,26 @@ _HUB_NAME = re.compile(
     re.IGNORECASE | re.ASCII,
 )
 _QUANT = re.compile(
-    r"(?<![a-z0-9])((?:UD-)?(?:[IT]?Q\d(?:_[a-z0-9]{1,2})*|B?F16|FP16|F32|MXFP4))(?![a-z0-9])",
+    r"(?<![a-z0-9])((?:UD-)?"
+    r"(?:[IT]?Q\d(?:_[a-z0-9]{1,3})*|B?F16|FP16|F32|(?:MX|NV)FP4(?:_MOE)?))(?![a-z0-9])",
     re.IGNORECASE,
 )
-# Files that sit beside a model and cannot chat by themselves.
-_COMPANION = re.compile(r"mmproj|(?:^|[-_.])imatrix\.gguf$|^mtp-|^ggml-vocab-", re.IGNORECASE)
-_PREFERRED_QUANTS = ("Q4_K_M", "UD-Q4_K_XL", "MXFP4", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
+# Files that sit beside a model and cannot chat by themselves: projectors, drafters and the like.
+_COMPANION = re.compile(
+    r"mmproj|(?:^|[-_.])imatrix(?:_\w+)?\.gguf$|^(?:mtp|dflash|dspark|eagle3|ggml-vocab)-",
+    re.IGNORECASE,
+)
+_PREFERRED_QUANTS = (
+    "Q4_K_M",
+    "UD-Q4_K_M",
+    "UD-Q4_K_XL",
+    "MXFP4",
+    "Q4_K_S",
+    "Q4_0",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+)
 
 
 @dataclass(frozen=True)
@@ -67,12 +81,25 @@ def is_model_file(file: str) -> bool:
     name = file.rpartition("/")[2]
     if not name.lower().endswith(".gguf") or name.startswith(".") or _COMPANION.search(name):
         return False
-    return split_parts(name)[0] == name
+    return split_parts(name)[0] == name and not is_mtp_head_file(file)
 
 
 def is_projector_file(file: str) -> bool:
     name = file.rpartition("/")[2].lower()
     return "mmproj" in name and name.endswith(".gguf") and not name.startswith(".")
+
+
+def is_mtp_head_file(file: str) -> bool:
+    """Whether it is only the layer with which a model drafts several tokens at once."""
+    folder, _, name = file.lower().rpartition("/")
+    return name.endswith(".gguf") and (name.startswith("mtp-") or folder == "mtp")
+
+
+def base_name(file: str) -> str:
+    """A file's name without its quantisation, part number, kind or punctuation."""
+    name = file.rpartition("/")[2].lower().removesuffix(".gguf")
+    name = name.replace((quant_of(name) or "").lower(), "")
+    return re.sub(r"mmproj|(?<![a-z])mtp(?![a-z])|-\d{5}-of-\d{5}|[\W_]", "", name)
 
 
 def quant_of(file: str) -> str | None:
@@ -93,9 +120,26 @@ def choose_file(name: HubName, files: Iterable[str]) -> str | None:
     return next(exact, None) or next(filter(word.search, models), None)
 
 
+def nearest_file(missing: str, files: Iterable[str]) -> str | None:
+    """Of the same model, the quantisation that is most like that of a file which has gone."""
+    wanted = (quant_of(missing) or "").removeprefix("UD-")
+
+    def distance(file: str) -> tuple[bool, int, tuple[int, int], str]:
+        quant = (quant_of(file) or "").removeprefix("UD-")
+        return quant != wanted, abs(_bits(quant) - _bits(wanted)), _preference(file), file
+
+    same = (f for f in files if is_model_file(f) and base_name(f) == base_name(missing))
+    return min(same, key=distance, default=None)
+
+
+def _bits(quant: str) -> int:
+    """About how many bits a weight takes. A name that does not say sorts last."""
+    number = re.search(r"\d+", quant)
+    return int(number[0]) if number else 99
+
+
 def _preference(file: str) -> tuple[int, int]:
     quant = quant_of(file) or ""
     if quant in _PREFERRED_QUANTS:
         return 0, _PREFERRED_QUANTS.index(quant)
-    bits = re.search(r"\d+", quant)
-    return 1, abs(2 * int(bits[0]) - 9) if bits else 99
+    return 1, abs(2 * _bits(quant) - 9)

@@ -3,7 +3,7 @@
 from kvchat.backend.errors import ModelError
 from kvchat.backend.events import Report
 from kvchat.backend.home import Home
-from kvchat.backend.models.library import Download, list_downloads, unused_projectors
+from kvchat.backend.models.library import Download, list_downloads, unused_companions
 from kvchat.backend.models.naming import HubName, choose_file
 from kvchat.backend.models.resolve import hub_name, local_model
 
@@ -14,9 +14,9 @@ def remove_model(home: Home, name: str, report: Report) -> int:
     with download.turn(report):
         freed = download.bytes_on_disk()
         download.delete()
-        for projector in unused_projectors(download):
-            freed += projector.bytes_on_disk()
-            projector.delete()
+        for companion in unused_companions(download):
+            freed += companion.bytes_on_disk()
+            companion.delete()
     return freed
 
 
@@ -43,4 +43,4 @@ def _find_download(home: Home, name: str) -> Download:
 def _is_meant(name: HubName | None, download: Download) -> bool:
     if name is None or name.repository.lower() != download.repository.lower():
         return False
-    return choose_file(name, [download.file]) is not None
+    return name.file == download.stands_for or choose_file(name, [download.file]) is not None

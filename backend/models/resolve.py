@@ -7,12 +7,16 @@ from kvchat.backend.errors import ModelError
 from kvchat.backend.events import Notice, Report
 from kvchat.backend.home import Home
 from kvchat.backend.models import catalogue, search_paths
+from kvchat.backend.models.companions import CompanionKind
 from kvchat.backend.models.gguf_reader import missing_file
+from kvchat.backend.models.library import list_downloads, substitute_for
 from kvchat.backend.models.naming import HubName, parse_hub_name, split_parts
 from kvchat.backend.units import format_bytes
 
 # The homes whose user this process has told why the starter is in use.
 _told_of_starter: set[Path] = set()
+# Most models have no projector or head, so the hub is asked once in a process.
+_asked_for: set[tuple[Path, CompanionKind]] = set()
 
 
 def resolve_model(home: Home, name: str, report: Report) -> Path:
@@ -22,7 +26,7 @@ def resolve_model(home: Home, name: str, report: Report) -> Path:
     if wanted := hub_name(name):
         from kvchat.backend.models.download import download_model
 
-        return download_model(home, wanted, report)
+        return download_model(home, wanted, report, or_nearest=bool(catalogue.find_entry(name)))
     raise _unknown(name)
 
 
@@ -37,11 +41,28 @@ def local_model(home: Home, name: str | None) -> Path | None:
         models = search_paths.ollama_models()
         return models.get(name) or models.get(f"{name}:latest")
     if wanted := hub_name(name):
-        return search_paths.find_copy(wanted, search_paths.repository_copies(home))
+        copy = search_paths.find_copy(wanted, search_paths.repository_copies(home))
+        if copy is None and catalogue.find_entry(name):
+            substitute = substitute_for(home, wanted)
+            return substitute.path if substitute and substitute.finished else None
+        return copy
     inside = (
         list(search_paths.models_in(path, depth=0)) if name and search_paths.is_folder(path) else []
     )
     return inside[0] if len(inside) == 1 else None
+
+
+def fetch_missing(home: Home, model: Path, kind: CompanionKind, report: Report) -> None:
+    """Download a model's projector or head, if kvchat downloaded the model and there is one."""
+    if (model, kind) in _asked_for:
+        return
+    for download in list_downloads(home):
+        if download.path == model and download.name != catalogue.starter_entry().hub_name:
+            from kvchat.backend.models.download import download_companion
+
+            with download.turn(report):
+                download_companion(download, kind, report)
+    _asked_for.add((model, kind))
 
 
 def default_model(home: Home, report: Report) -> Path:

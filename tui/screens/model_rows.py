@@ -44,13 +44,14 @@ class ModelOptions:
 def find_options(home: Home, folders: Sequence[str], current: str | None) -> ModelOptions:
     """Look at the disk and the hardware, which can take a moment."""
     gpus, memory, best = detect.detect_gpus(), detect.model_memory(), detect.recommended_model()
+    ram_for_experts = detect.ram_for_experts()
     in_use = resolve.local_model(home, current) if current else None
     found = find_models(home, folders)
     if current and in_use and not any(in_use.samefile(model.path) for model in found):
         found.insert(0, LocalModel(current, in_use, in_use.stat().st_size, "folder"))
     local = [_local_row(model, in_use, best.name, memory) for model in found]
     downloads = [
-        _download_row(entry, current, best.name, memory)
+        _download_row(entry, current, best.name, entry.fits(memory, ram_for_experts))
         for entry in catalogue.load_catalogue()
         if resolve.local_model(home, entry.name) is None
     ]
@@ -154,9 +155,9 @@ def _local_row(model: LocalModel, in_use: Path | None, best: str, memory: int) -
 
 
 def _download_row(
-    entry: catalogue.CatalogueEntry, current: str | None, best: str, memory: int
+    entry: catalogue.CatalogueEntry, current: str | None, best: str, fits: bool
 ) -> ModelRow:
-    tag = _tag(entry.name == current, entry.name == best, entry.fits(memory))
+    tag = _tag(entry.name == current, entry.name == best, fits)
     size = entry.download_bytes
     details = (
         f"{entry.note} It is downloaded once ({format_bytes(size)}), and then works "

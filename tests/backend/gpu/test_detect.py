@@ -153,11 +153,16 @@ def test_only_the_devices_that_the_engine_takes_count(arguments, used):
 @pytest.mark.parametrize(
     ("hardware", "gibibytes", "name"),
     [
-        ({"ram": 128}, 64, "qwen3.5-4b"),
+        ({"ram": 128}, 64, "qwen3.6-35b-a3b"),
+        ({"ram": 16}, 8, "qwen3.5-4b"),
         ({"cores": 2}, 16, "qwen3.5-2b"),
         ({"ram": 2}, 1, "smollm2-135m"),
-        ({"cards": [Gpu("AMD", "integrated", GIB // 2)]}, 16, "qwen3.5-4b"),
-        ({"cards": [Gpu("AMD", "one", 12 * GIB)]}, 12, "qwen3.5-9b"),
+        ({"cards": [Gpu("AMD", "integrated", GIB // 2)], "ram": 16}, 8, "qwen3.5-4b"),
+        ({"cards": [Gpu("AMD", "one", 8 * GIB)], "ram": 16}, 8, "qwen3.5-9b"),
+        ({"cards": [Gpu("AMD", "one", 12 * GIB)], "ram": 8}, 12, "gemma-4-12b"),
+        ({"cards": [Gpu("AMD", "one", 12 * GIB)], "ram": 16}, 12, "gemma-4-26b-a4b"),
+        ({"cards": [Gpu("AMD", "one", 12 * GIB)]}, 12, "qwen3.6-35b-a3b"),
+        ({"cards": [Gpu("Apple", "M2", 12 * GIB)], "ram": 16}, 12, "gemma-4-12b"),
         ({"cards": [Gpu("AMD", "two", 12 * GIB)] * 2}, 24, "qwen3.8-27b"),
     ],
 )

@@ -84,9 +84,10 @@ def test_the_catalogue_names_the_default_and_the_starter():
         (3, "qwen3.5-2b"),
         (6, "qwen3.5-4b"),
         (7.9, "qwen3.5-9b"),
-        (16, "qwen3.5-9b"),
+        (16, "gemma-4-12b"),
+        (20, "qwen3.8-27b-ud"),
         (23.9, "qwen3.8-27b"),
     ],
 )
-def test_the_largest_that_fits_is_recommended(gibibytes, name):
+def test_the_best_that_fits_is_recommended(gibibytes, name):
     assert recommend(int(gibibytes * 2**30)).name == name

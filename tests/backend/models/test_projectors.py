@@ -4,8 +4,9 @@ import pytest
 
 from kvchat.backend.errors import ModelError
 from kvchat.backend.events import ignore
+from kvchat.backend.models.companions import PROJECTOR, named_for
 from kvchat.backend.models.library import list_downloads, models_folder
-from kvchat.backend.models.projectors import check_projector, named_for, projectors_beside
+from kvchat.backend.models.projectors import check_projector, projectors_beside
 from kvchat.backend.models.removal import remove_model
 from kvchat.backend.models.resolve import resolve_model
 from tests.support.models import tiny_model
@@ -25,7 +26,7 @@ from tests.support.vision import tiny_projector
 )
 def test_a_projector_is_taken_only_if_it_is_named_for_the_model(others, expected):
     model = "Seer-4B-UD-Q4_K_XL.gguf"
-    assert next(iter(named_for(model, [model, *others])), None) == expected
+    assert next(iter(named_for(model, [model, *others], PROJECTOR)), None) == expected
 
 
 def test_ollamas_projector_is_found(tmp_path):
