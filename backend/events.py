@@ -61,6 +61,13 @@ class EngineReady:
     device: str | None = None
     gpu_layers: int | None = None
     family: str | None = None
+    # Set if kvchat would restart it with a larger context, up to this one, without asking.
+    grows_to: int | None = None
+
+    @property
+    def largest_context(self) -> int | None:
+        """The most that a chat can fill without the user being asked anything."""
+        return self.grows_to or self.context_size
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,9 +43,14 @@ def own_fingerprint(spec: EngineSpec, api: Api, log: str, context_size: int) -> 
     }
     if "rope" not in reported:
         fingerprint["probe"] = digest_of(api.probe(0, PROBE))
-    if spec.model.header.architecture in _ROPE_BY_CONTEXT:
+    if depends_on_context(spec):
         fingerprint["rope"] = f"{reported.get('rope')}@{context_size}"
     return fingerprint
+
+
+def depends_on_context(spec: EngineSpec) -> bool:
+    """Whether the model's states are of no use in a context of another size."""
+    return spec.model.header.architecture in _ROPE_BY_CONTEXT
 
 
 def arguments_digest(arguments: Sequence[str]) -> str:

@@ -105,6 +105,20 @@ def context_for_all_layers(load: Load, devices: Sequence[Device], most: int) -> 
     return _longest(most, lambda context: _layers_held(load, devices, context) >= wanted)
 
 
+def longest_context(load: Load, devices: Sequence[Device], ram: int) -> int:
+    """The model's own limit or the memory's, wherever the layers then have to be."""
+    memory = ram * _RAM_SHARE + sum(_room(device) for device in devices if not device.shares_ram)
+    trained = load.shape.trained_context or LARGEST_DEFAULT_CONTEXT
+    return _longest(trained, lambda context: load.total_bytes(context) <= memory)
+
+
+def longest_context_at_no_cost(load: Load, devices: Sequence[Device], ram: int, now: int) -> int:
+    """The longest context that leaves on the GPU all that is there with the context `now`."""
+    held = min(_layers_held(load, devices, now), load.settings.gpu_layers or load.layers)
+    most = longest_context(load, devices, ram)
+    return _longest(most, lambda context: _layers_held(load, devices, context) >= held)
+
+
 def state_bytes_per_token(header: ModelHeader, kv_type: str) -> int:
     return _bytes_of(header.kv_values_per_token, kv_type)
 
@@ -112,8 +126,7 @@ def state_bytes_per_token(header: ModelHeader, kv_type: str) -> int:
 def _default_context(load: Load, devices: Sequence[Device], ram: int) -> int:
     wanted = load.shape.trained_context or LARGEST_DEFAULT_CONTEXT
     wanted = wanted if load.largest_context else min(wanted, LARGEST_DEFAULT_CONTEXT)
-    memory = ram * _RAM_SHARE + sum(_room(device) for device in devices if not device.shares_ram)
-    context = _longest(wanted, lambda context: load.total_bytes(context) <= memory)
+    context = min(wanted, longest_context(load, devices, ram))
     if devices:
         small = load.state_bytes(0) + load.shape.total_bytes * _SMALL_SHARE
         cheap = _longest(wanted, lambda context: load.state_bytes(context) <= small)

@@ -50,6 +50,8 @@ class Engine:
     token_bytes: int = 0
     # Set if llama.cpp has a projector loaded.
     vision: Vision | None = None
+    # Contexts beyond `about.largest_context`, each with the layers that it moves off the GPU.
+    costly_contexts: tuple[tuple[int, int], ...] = ()
 
     @property
     def dialect(self) -> "Dialect":

@@ -3,12 +3,14 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from kvchat.backend.engine.cores import thread_counts
+from kvchat.backend.engine.fingerprint import depends_on_context
 from kvchat.backend.engine.fit import Load, fit
 from kvchat.backend.engine.fit_advice import fit_advice
+from kvchat.backend.engine.growth import ContextSizes, context_sizes
 from kvchat.backend.engine.log import layers_in
 from kvchat.backend.engine.spec import EngineSpec
 from kvchat.backend.engine.target import BUILTIN, INSTALLED
@@ -68,12 +70,23 @@ def batch_size(spec: EngineSpec, launch: Launch) -> int:
     return spec.target.settings.batch_size or (_GPU_BATCH if launch.on_gpu else _CPU_BATCH)
 
 
-def command(home: Home, spec: EngineSpec, launch: Launch, port: int, slots: Path) -> list[str]:
+def contexts(spec: EngineSpec, launch: Launch) -> ContextSizes:
+    target, load = spec.target, _load(spec, launch)
+    may_grow = not depends_on_context(spec)
+    sizes = context_sizes(
+        load, launch.devices, _ram_bytes(), may_grow, target.min_context, target.chat_tokens
+    )
+    return replace(sizes, chosen=target.ctx_size or sizes.chosen)
+
+
+def command(
+    home: Home, spec: EngineSpec, launch: Launch, context: int, port: int, slots: Path
+) -> list[str]:
     settings = spec.target.settings
     generating, reading = (settings.threads,) * 2 if settings.threads else thread_counts()
     options: dict[str, object] = {
         "--model": spec.model.path,
-        **_memory(spec, launch),
+        **_memory(spec, launch, context),
         "--parallel": settings.slots,
         "--threads": generating,
         "--threads-batch": reading,
@@ -108,20 +121,21 @@ def partial_offload_notice(spec: EngineSpec, launch: Launch, log: str, context: 
     return f"Only {held} of {layers} layers fit on the GPU, so replies are slower. {advice}"
 
 
-def _memory(spec: EngineSpec, launch: Launch) -> dict[str, object]:
+def _ram_bytes() -> int:
     import psutil
 
-    context = spec.target.ctx_size
+    return int(psutil.virtual_memory().total)
+
+
+def _memory(spec: EngineSpec, launch: Launch, context: int) -> dict[str, object]:
     layers = 0 if launch.cpu_only else spec.target.settings.gpu_layers
     options: dict[str, object] = {}
     # llama-server places layers by itself, down to single experts. The built-in engine cannot.
-    on_metal = launch.kind == BUILTIN and launch.on_gpu
-    if on_metal or not context:
+    if launch.kind == BUILTIN and launch.on_gpu:
         load = _load(spec, launch)
-        fitted = fit(load, launch.devices, psutil.virtual_memory().total, context)
-        context = fitted.context
-        layers = fitted.gpu_layers if on_metal and layers is None else layers
-        if on_metal and layers and layers < load.layers:
+        if layers is None:
+            layers = fit(load, launch.devices, _ram_bytes(), context).gpu_layers
+        if layers and layers < load.layers:
             # Metal takes a mapped file from its first tensor to its last, with all between.
             options["--load-mode"] = "none"
     if layers is not None:

@@ -17,14 +17,16 @@ from typing import Any
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.staging import Staging
-from kvchat.backend.engine.fingerprint import own_fingerprint, state_format
+from kvchat.backend.engine.fingerprint import depends_on_context, own_fingerprint, state_format
 from kvchat.backend.engine.fit import LARGEST_DEFAULT_CONTEXT, state_bytes_per_token
+from kvchat.backend.engine.growth import ContextSizes
 from kvchat.backend.engine.handle import Drain, Engine
 from kvchat.backend.engine.identity import Model, known_model
 from kvchat.backend.engine.launch import (
     Launch,
     batch_size,
     command,
+    contexts,
     launches,
     partial_offload_notice,
 )
@@ -48,6 +50,8 @@ from kvchat.backend.waiting import Wait, current_cancel
 _POLL_SECONDS = 0.02
 _ANSWER_SECONDS = 1
 _LOADING = 503
+# The engine rounds its context up to a multiple of this.
+_CONTEXT_PADDING = 256
 
 
 class LocalEngines:
@@ -65,9 +69,11 @@ class LocalEngines:
         state = running_engine(self._home)
         if state is None or state.facts is None or not _serves(state, spec):
             return None
-        if self._joined is None or self._joined.instance != state.instance:
-            self._joined = self._handle(spec.model, state, state.facts)
-        return self._joined
+        engine = self._joined
+        if engine is None or engine.instance != state.instance:
+            engine = self._joined = self._handle(spec.model, state, state.facts)
+        engine = replace(engine, signature=spec.signature)
+        return engine if spec.target.ctx_size else _with_growth(engine, state.contexts)
 
     def ensure(
         self, spec: EngineSpec, drain: Drain, report: Report, cancel: Cancel, avoid_gpu: bool
@@ -81,9 +87,14 @@ class LocalEngines:
             report(Status(f"loading {spec.model.name}"))
             if engine := self._await(spec, state, cancel):
                 return engine
-        if state and state.largest_context and state.signature == spec.signature:
-            # Only the projector differs. With a shorter context, `serve` would replace it again.
-            spec = replace(spec, target=replace(spec.target, largest_context=True))
+        if state and state.signature == spec.engine_signature and not state.ctx_size:
+            # Its other users still need the context that it has, and would replace it again.
+            target = replace(
+                spec.target,
+                largest_context=spec.target.largest_context or state.largest_context,
+                min_context=max(spec.target.min_context, state.contexts.chosen),
+            )
+            spec = replace(spec, target=target)
         with drain(self._run.slots / state.instance, state.slots) if state else nullcontext():
             if state and state.kvchat_version == _kvchat_version():
                 self._save_before_stopping(state)
@@ -107,24 +118,42 @@ class LocalEngines:
             if problem:
                 place = "on the GPU" if launch.on_gpu else "on the CPU"
                 report(Notice(f"{problem} Falling back to the built-in engine {place}."))
-            state = self._spawn(spec, launch)
-            if state and (engine := self._await(spec, state, cancel)):
+            if engine := self._try_launch(spec, launch, report, cancel):
                 log, context = read_log(self._home.engine_log), engine.about.context_size or 0
                 if notice := partial_offload_notice(spec, launch, log, context):
                     report(Notice(notice))
                 return engine
-            stop_engine(self._home)
             cause, next_step = failure_in(read_log(self._home.engine_log))
             problem = f"The {launch.kind} engine could not start {spec.model.name}: {cause}."
         raise EngineError(problem, f"{next_step} Its log is {self._home.engine_log}.".strip())
 
-    def _spawn(self, spec: EngineSpec, launch: Launch) -> EngineState | None:
+    def _try_launch(
+        self, spec: EngineSpec, launch: Launch, report: Report, cancel: Cancel
+    ) -> Engine | None:
+        """A grown context that turns out too large shrinks, before another engine is tried."""
+        sizes: ContextSizes | None = contexts(spec, launch)
+        failed = 0
+        while sizes:
+            state = self._spawn(spec, launch, sizes)
+            if state and (engine := self._await(spec, state, cancel)):
+                if failed:
+                    problem = f"The engine could not start with a context of {failed:,} tokens"
+                    report(Notice(f"{problem}, so it has {sizes.chosen:,}."))
+                return engine
+            stop_engine(self._home)
+            failed = sizes.chosen
+            sizes = None if spec.target.ctx_size else sizes.after_failure()
+        return None
+
+    def _spawn(self, spec: EngineSpec, launch: Launch, sizes: ContextSizes) -> EngineState | None:
         settings = spec.target.settings
         state = EngineState(
             instance=secrets.token_hex(8),
-            signature=spec.signature,
+            signature=spec.engine_signature,
             projector=spec.projector.digest if spec.projector else None,
             largest_context=spec.target.largest_context,
+            ctx_size=spec.target.ctx_size,
+            contexts=sizes,
             kind=launch.kind,
             version=launch.version,
             model=str(spec.model.path),
@@ -138,7 +167,7 @@ class LocalEngines:
         slots = private_folder(self._run.staging)
         job = {
             "state": asdict(state),
-            "command": command(self._home, spec, launch, state.port, slots),
+            "command": command(self._home, spec, launch, sizes.chosen, state.port, slots),
             "environment": launch.environment,
             "idle_seconds": settings.idle_seconds,
         }
@@ -235,15 +264,37 @@ class LocalEngines:
 
 def _serves(state: EngineState, spec: EngineSpec) -> bool:
     """A chat without images shares an engine that has a projector, unless that stops its saves."""
-    if state.kvchat_version != _kvchat_version() or state.signature != spec.signature:
+    if state.kvchat_version != _kvchat_version() or state.signature != spec.engine_signature:
         return False
-    wants_more = spec.target.largest_context and not (state.largest_context or spec.target.ctx_size)
-    # A chat's context is already the largest, unless the usual limit cut it.
-    if wants_more and (state.facts is None or state.facts.context_size >= LARGEST_DEFAULT_CONTEXT):
+    if not _has_context_for(state, spec):
         return False
     if spec.projector or state.projector is None:
         return state.projector == (spec.projector and spec.projector.digest)
     return state.facts is not None and state.facts.can_save
+
+
+def _has_context_for(state: EngineState, spec: EngineSpec) -> bool:
+    """A chat with no `ctx_size` takes any context that is large enough, whoever asked for it."""
+    target, sizes = spec.target, state.contexts
+    if target.ctx_size:
+        return sizes.chosen == target.ctx_size
+    if depends_on_context(spec):
+        # The largest context is the usual one, unless the usual limit cut that.
+        is_largest = state.largest_context or sizes.chosen < LARGEST_DEFAULT_CONTEXT
+        return not state.ctx_size and (is_largest or not target.largest_context)
+    wants_all = target.largest_context and not state.largest_context
+    wanted = sizes.limit if wants_all else min(target.min_context, sizes.limit)
+    return sizes.chosen >= max(wanted, sizes.usual)
+
+
+def _with_growth(engine: Engine, sizes: ContextSizes) -> Engine:
+    context = engine.about.context_size or 0
+    if not sizes.chosen <= context < sizes.chosen + _CONTEXT_PADDING:
+        # An extra argument sets the context, so a restart would not change it.
+        return engine
+    about = replace(engine.about, grows_to=sizes.limit if sizes.limit > context else None)
+    costly = tuple((size, layers) for size, layers in sizes.costly if size > context)
+    return replace(engine, about=about, costly_contexts=costly)
 
 
 @cache

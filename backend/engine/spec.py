@@ -27,12 +27,20 @@ class EngineSpec:
 
     @property
     def signature(self) -> str:
-        """Equal for two specs that one running engine can serve, but for their projectors."""
+        """The name under which the cache remembers what this spec's engine is like."""
+        return self._digest(self.target.ctx_size)
+
+    @property
+    def engine_signature(self) -> str:
+        """Equal for two specs that one engine can serve, but for their contexts and projectors."""
+        return self._digest(None)
+
+    def _digest(self, ctx_size: int | None) -> str:
         settings = asdict(self.target.settings)
         del settings["idle_seconds"], settings["image_max_tokens"]
         program = self.program and (self.program, self.program.stat().st_mtime_ns)
         engine = (self.target.llama_server, program, self.installed and self.installed.server)
-        return digest_of([self.model.weights, self.target.ctx_size, settings, engine])
+        return digest_of([self.model.weights, ctx_size, settings, engine])
 
 
 def resolve(home: Home, target: LocalTarget, report: Report, images: bool = False) -> EngineSpec:

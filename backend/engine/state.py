@@ -5,10 +5,11 @@ import os
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from kvchat.backend.checkpoints.staging import sweep
+from kvchat.backend.engine.growth import ContextSizes
 from kvchat.backend.home import Home, write_private
 from kvchat.backend.locks import is_held
 from kvchat.backend.waiting import POLL_SECONDS, Wait
@@ -87,6 +88,9 @@ class EngineState:
     # The digest of the projector that it was started with.
     projector: str | None = None
     largest_context: bool = False
+    # The setting of the chat that it was started for.
+    ctx_size: int | None = None
+    contexts: ContextSizes = field(default_factory=ContextSizes)
 
     @property
     def url(self) -> str:
@@ -99,7 +103,9 @@ class EngineState:
 def read_state(run: RunFolder) -> EngineState | None:
     try:
         values = json.loads(run.state.read_bytes())
-        return EngineState(**values | {"facts": values["facts"] and EngineFacts(**values["facts"])})
+        values["facts"] = values["facts"] and EngineFacts(**values["facts"])
+        values["contexts"] = ContextSizes(**values.get("contexts", {}))
+        return EngineState(**values)
     except (OSError, ValueError, TypeError, LookupError):
         return None
 

@@ -25,6 +25,13 @@ class LocalTarget:
     # With no `ctx_size`: take all the context that fits, and not only what a chat needs.
     largest_context: bool = False
 
+    # These two count only with no `ctx_size`, and do not make it another target.
+
+    # About how long the chat is, so that an engine that has to start anyway starts with room.
+    chat_tokens: int = field(default=0, compare=False)
+    # An engine with a smaller context is replaced, if its context can grow.
+    min_context: int = field(default=0, compare=False)
+
 
 @dataclass(frozen=True)
 class ServerTarget:

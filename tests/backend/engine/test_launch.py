@@ -33,7 +33,12 @@ def commands(home, llama_server=None, context=None, **settings):
         home, LocalTarget(model, EngineSettings(**settings), context, llama_server), ignore
     )
     return [
-        (each.kind, launch.command(home, spec, each, 1, home.run)[len(each.program) :])
+        (
+            each.kind,
+            launch.command(home, spec, each, launch.contexts(spec, each).chosen, 1, home.run)[
+                len(each.program) :
+            ],
+        )
         for each in launch.launches(spec, avoid_gpu=False)
     ]
 
