@@ -37,6 +37,10 @@ class Resume(Job):
     """Have a slot hold the history, by restoring and reading, and save what was read."""
 
 
+class EnsureSaved(Job):
+    """Read and save the history's state if it has no checkpoint. Otherwise leave the slot alone."""
+
+
 class Warm(Job):
     """Make every missing checkpoint of the history."""
 

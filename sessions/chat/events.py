@@ -9,7 +9,7 @@ from kvchat.sessions.chat.records import Message
 
 @dataclass(frozen=True, slots=True)
 class MessageAdded:
-    """A message was stored and is now the active leaf: the user's, or a reply about to stream."""
+    """A user's message, or a reply about to stream, was stored. It is the leaf unless an aside."""
 
     message: Message
 

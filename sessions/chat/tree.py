@@ -1,10 +1,27 @@
 """A chat's messages as a tree. Nothing recurses: a chat can be 100,000 messages deep."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from kvchat.sessions.arguments import check_type
 from kvchat.sessions.chat.records import Message
 from kvchat.sessions.errors import NotFound
+
+# The labels of the two kinds of aside: branches that are stored without becoming active.
+SIDE_QUESTION = "btw"
+PREPARED_SUMMARY = "prepared"
+
+
+def last_finished_turn(path: Sequence[Message]) -> Message | None:
+    """The last message that a user's message could follow: a whole reply, or a summary."""
+    later: Message | None = None
+    for message in reversed(path):
+        is_reply = message.role == "assistant" and not message.tool_calls
+        # A summary that was made in the middle of a tool turn has more steps below it.
+        is_summary = message.role == "summary" and (later is None or later.role == "user")
+        if (is_reply or is_summary) and message.status != "streaming":
+            return message
+        later = message
+    return None
 
 
 class Tree:
@@ -47,6 +64,19 @@ class Tree:
         """The messages that share this one's parent, itself included."""
         return self.children(self._messages[message_id].parent_id)
 
+    def is_aside(self, message: Message) -> bool:
+        """Whether it is a side question or a prepared summary that nobody has gone on from."""
+        below = self._children.get(message.id, ())
+        if message.role == "summary":
+            return message.label == PREPARED_SUMMARY and not below
+        is_side_question = message.role == "user" and message.label == SIDE_QUESTION
+        return is_side_question and not any(reply in self._children for reply in below)
+
+    def branches(self, message_id: str) -> list[Message]:
+        """The siblings that a user steps between: this message, and those that are no asides."""
+        siblings = self.siblings(message_id)
+        return [each for each in siblings if each.id == message_id or not self.is_aside(each)]
+
     def path(self, message_id: str | None) -> list[Message]:
         """From a root down to the message."""
         path = []
@@ -63,14 +93,14 @@ class Tree:
         return found
 
     def leaf_under(self, message_id: str) -> Message:
-        """Where the newest branch through a message ends."""
-        while children := self._children.get(message_id):
-            message_id = children[-1]
+        """Where the newest branch through a message ends. It does not turn into an aside."""
+        while children := [each for each in self.children(message_id) if not self.is_aside(each)]:
+            message_id = children[-1].id
         return self._messages[message_id]
 
     def leaf_without(self, message_id: str) -> str | None:
         """Where the active leaf goes when a message is deleted: a sibling's end, or the parent."""
-        others = [each for each in self.siblings(message_id) if each.id != message_id]
+        others = [each for each in self.branches(message_id) if each.id != message_id]
         return self.leaf_under(others[-1].id).id if others else self[message_id].parent_id
 
     def find(self, prefix: str) -> Message:

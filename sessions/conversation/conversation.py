@@ -139,6 +139,20 @@ class Conversation(ModelChat):
         start = new_message(old.parent_id, "assistant", old.text, reasoning=old.reasoning)
         return self._turn(listener, logprobs).answer(end, start)
 
+    def ask_aside(self, text: str, listener: Listener = ignore) -> Message:
+        """Answer a side question. It is stored as a branch, and the active one stays as it is."""
+        from kvchat.sessions.conversation.cheap_branches import ask_aside
+
+        return ask_aside(self, text, listener)
+
+    def alternatives(
+        self, count: int, message_id: str | None = None, listener: Listener = ignore
+    ) -> list[Message]:
+        """More replies beside the last one at or before `message_id`. `select` picks one."""
+        from kvchat.sessions.conversation.cheap_branches import write_alternatives
+
+        return write_alternatives(self, count, message_id, listener)
+
     def stop(self) -> None:
         """End whatever this chat is doing. A reply keeps its text so far."""
         self.workspace.activities.stop(self.chat.id)

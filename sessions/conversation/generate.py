@@ -40,6 +40,8 @@ class ReplyRequest:
     borrows_model: bool = False
     # Whether the history has been answered before, so that none of it is new.
     is_retry: bool = False
+    # False for a reply that is stored beside the active branch.
+    moves_leaf: bool = True
 
 
 def generate(
@@ -55,7 +57,9 @@ def generate(
     as interrupted, and a failure stores it so before raising. Otherwise a stop raises Cancelled.
     """
     reply = _StreamedReply(request)
-    recorder = store_in and Recorder(store_in, request.start, reply.so_far, listener)
+    recorder = store_in and Recorder(
+        store_in, request.start, reply.so_far, listener, request.moves_leaf
+    )
 
     def report(event: events.Event) -> None:
         if isinstance(event, events.Delta):

@@ -205,11 +205,12 @@ def branch_tag(message: Message) -> str:
 def pinned_tags(tree: Tree) -> set[str]:
     """Forks and labelled messages: the places that users come back to."""
     wanted = (m for m in tree if m.label or (m.role == "user" and _is_fork(tree, m)))
-    return {branch_tag(message) for message in wanted}
+    # A side question must not change how long the checkpoint before it is kept.
+    return {branch_tag(m) for m in wanted if m.role == "summary" or not tree.is_aside(m)}
 
 
 def _is_fork(tree: Tree, question: Message) -> bool:
-    return len(tree.siblings(question.id)) > 1 or len(tree.children(question.id)) > 1
+    return len(tree.branches(question.id)) > 1 or len(tree.children(question.id)) > 1
 
 
 def estimate_tokens(text: str) -> int:

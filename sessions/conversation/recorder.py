@@ -21,13 +21,19 @@ class Recorder:
     """Owns one reply's row: added at its first text, updated on a timer, finished once."""
 
     def __init__(
-        self, chat: ChatEditor, start: Message, so_far: Callable[[], Message], listener: Listener
+        self,
+        chat: ChatEditor,
+        start: Message,
+        so_far: Callable[[], Message],
+        listener: Listener,
+        moves_leaf: bool,
     ) -> None:
         self.has_begun = False
         self._chat = chat
         self._start = replace(start, status="streaming")
         self._so_far = so_far
         self._listener = listener
+        self._moves_leaf = moves_leaf
         self._leaf_at_start = chat.chat.active_message_id
         self._stop_committing = Cancel()
         self._committer = threading.Thread(
@@ -39,7 +45,7 @@ class Recorder:
         if not self.has_begun:
             # The user may have moved to another branch while the prompt was being read.
             stayed = self._chat.chat.active_message_id == self._leaf_at_start
-            self._chat.add([self._start], activate=stayed)
+            self._chat.add([self._start], activate=self._moves_leaf and stayed)
             self._committer.start()
             self.has_begun = True
             self._listener(MessageAdded(self._start))

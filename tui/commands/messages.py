@@ -45,7 +45,7 @@ def _follow(controller: ChatController, choice: "TreeChoice") -> None:
 
 
 def step_sibling(controller: ChatController, message: Message, step: int) -> None:
-    siblings = [each.id for each in controller.conversation.tree.siblings(message.id)]
+    siblings = [each.id for each in controller.conversation.tree.branches(message.id)]
     if not 0 <= (index := siblings.index(message.id) + step) < len(siblings):
         return
     controller.require_idle()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise, zip_longest
+from itertools import islice, pairwise, zip_longest
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -19,7 +19,7 @@ from kvchat.tui.render.chrome import short_model_name
 from kvchat.tui.render.counts import format_speed
 from kvchat.tui.render.markdown import markdown_rows
 from kvchat.tui.render.rows import Row, plain
-from kvchat.tui.screens.diff import Range, differing_spans
+from kvchat.tui.screens.diff import Range, are_mostly_alike, differing_spans
 from kvchat.tui.screens.kit import message_text
 from kvchat.tui.screens.kit.keys import CLOSE, COMPARE, MOVES
 from kvchat.tui.screens.kit.lines import Pager
@@ -30,6 +30,8 @@ from kvchat.tui.wording import counted
 
 _DIVIDER = Content.styled(" │ ", "dim")
 _MARK = "chosen"
+# The heading explains the marks if any of this many first messages has some.
+_LEGEND_MESSAGES = 6
 
 
 def nearest_fork(tree: Tree, message_id: str) -> Message | None:
@@ -74,7 +76,6 @@ class CompareScreen(Overlay[str]):
         if parent_id := self._messages[self._pair[0]].parent_id:
             after = message_text.gist(self._messages[parent_id], 200)
             heading.show(Content.assemble(("Side by side", "bold"), ("  after: ", "dim"), after))
-        heading.show(right=_styled(" differing words ", _MARK, self.app.theme))
         yield heading
         yield self._titles
         yield self._pager
@@ -93,9 +94,9 @@ class CompareScreen(Overlay[str]):
         self._side = side
         self._titles.redraw()
 
-    def action_cycle(self) -> None:
+    def action_cycle(self, step: int) -> None:
         free = [head for head in self._heads if head != self._pair[1 - self._side]]
-        self._pair[self._side] = free[(free.index(self._pair[self._side]) + 1) % len(free)]
+        self._pair[self._side] = free[(free.index(self._pair[self._side]) + step) % len(free)]
         self._show()
 
     def action_choose(self) -> None:
@@ -103,6 +104,12 @@ class CompareScreen(Overlay[str]):
 
     def _show(self) -> None:
         self._branches = [branch_from(self._messages, head, self._active_id) for head in self._pair]
+        first_pairs = islice(
+            zip(*map(_with_steps_folded, self._branches), strict=False), _LEGEND_MESSAGES
+        )
+        has_marks = any(_is_marked(left, right) for (_, left), (_, right) in first_pairs)
+        legend = _styled(" differing words ", _MARK, self.app.theme)
+        self.query_one(Heading).show(right=legend if has_marks else Content())
         self._titles.show(self._title_lines)
         self._pager.show(self._lines)
 
@@ -129,7 +136,7 @@ class CompareScreen(Overlay[str]):
                 yield _side_by_side(_steps_line(steps[0]), _steps_line(steps[1]), column)
             rows = [_text_rows(message, column) for message in messages]
             texts = ["\n".join(row.text for row in side) for side in rows]
-            marks = differing_spans(*texts) if all(messages) else ([], [])
+            marks = differing_spans(*texts) if _is_marked(*messages) else ([], [])
             left, right = (
                 _message_lines(message, _marked(side, spans, self.app.theme), column)
                 for message, side, spans in zip(messages, rows, marks, strict=True)
@@ -147,6 +154,11 @@ def _with_steps_folded(branch: list[Message]) -> Iterator[tuple[list[Message], M
         else:
             yield steps, message
             steps = []
+
+
+def _is_marked(left: Message | None, right: Message | None) -> bool:
+    """Marks help to find a few changes. Between unlike texts they would cover nearly every word."""
+    return left is not None and right is not None and are_mostly_alike(left.text, right.text)
 
 
 def _steps_line(steps: list[Message]) -> Content:

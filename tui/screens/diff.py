@@ -57,6 +57,14 @@ def differing_spans(left: str, right: str) -> tuple[list[Range], list[Range]]:
     return spans
 
 
+def are_mostly_alike(left: str, right: str) -> bool:
+    """Whether most of the words that are compared in each text are in the other too, in order."""
+    words = [_BARE_WORD.findall(text)[:_MOST_WORDS] for text in (left, right)]
+    old, new = ("".join(f"{word} " for word in side) for side in words)
+    shared = sum(len(text.split()) for kind, text in word_diff(old, new) if kind == "same")
+    return 2 * shared > max(map(len, words))
+
+
 def diff_content(old: str, new: str) -> Content:
     """One text, with removed words struck out and added ones underlined."""
     parts: list[Content] = []

@@ -38,7 +38,8 @@ TREE = [
 COMPARE = [
     bind("left", "side(0)", "compare.left", "Select the left branch", "side"),
     bind("right", "side(1)", "compare.right", "Select the right branch", "side"),
-    bind("tab", "cycle", "compare.next", "Show another sibling on that side", "other sibling"),
+    bind("tab", "cycle(1)", "compare.next", "Show the next sibling on that side", "next"),
+    bind("shift+tab", "cycle(-1)", "compare.previous", "Show the previous one there", "previous"),
     bind("enter", "choose", "compare.choose", "Go on from the end of that branch", "use this one"),
 ]
 CHATS = [
