@@ -31,16 +31,25 @@ class EngineSettings:
     slots: int = setting(1, "Chats that stay resident and can generate at once.", least=1, most=64)
     speculation: str = setting(
         "off",
-        "Speculative decoding; `draft` needs `draft_model`.",
-        choices=("off", "ngram", "draft"),
+        "Speculative decoding; `draft` needs `draft_model`, and `mtp` a model with a head for it.",
+        choices=("off", "ngram", "draft", "mtp"),
     )
     draft_model: str | None = setting(None, "A small model with the same vocabulary.")
-    draft_tokens: int = setting(16, "Most tokens drafted at once.", least=1, most=256)
+    draft_tokens: int | None = setting(
+        None, "Most tokens drafted at once. Default: 16, or 3 with `mtp`.", least=1, most=256
+    )
     extra_args: tuple[str, ...] = setting((), "More llama-server arguments, as a list.")
     idle_seconds: float = setting(300.0, "How long the engine outlives its last client.", least=0)
     image_max_tokens: int | None = setting(
         None, "Most tokens for one image, where the model takes any size.", least=64
     )
+
+    @property
+    def max_drafted(self) -> int:
+        if self.speculation == "off":
+            return 0
+        # A head is trained to see only a few tokens ahead, and each costs a recurrent state.
+        return self.draft_tokens or (3 if self.speculation == "mtp" else 16)
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,9 @@ class Load:
         tokens = min(context, state.window * slots + self._batch) if state.window else context
         rows = math.ceil(tokens / _PADDING) * _PADDING
         row = _bytes_of(state.key + state.value, self.settings.kv_type)
-        return rows * row + state.recurrent * _FLOAT_BYTES * slots
+        # With MTP the engine keeps a recurrent state for each draft, to take a wrong one back.
+        copies = 1 + self.settings.max_drafted * (self.settings.speculation == "mtp")
+        return rows * row + state.recurrent * _FLOAT_BYTES * slots * copies
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,10 @@ def _metal_devices() -> list[Device]:
 
 
 def _speculation(spec: EngineSpec) -> dict[str, object]:
-    drafts = spec.target.settings.draft_tokens
+    drafts = spec.max_drafted
+    if spec.uses_mtp:
+        head = {"--spec-draft-model": spec.draft} if spec.draft else {}
+        return {"--spec-type": "draft-mtp", **head, "--spec-draft-n-max": drafts}
     if spec.draft:
         chosen = {"--spec-type": "draft-simple", "--spec-draft-model": spec.draft}
         return {**chosen, "--spec-draft-n-max": drafts}

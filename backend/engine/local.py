@@ -160,7 +160,7 @@ class LocalEngines:
             port=_free_port(),
             key=secrets.token_urlsafe(32),
             slots=settings.slots,
-            draft_tokens=0 if settings.speculation == "off" else settings.draft_tokens,
+            draft_tokens=spec.max_drafted,
             batch_size=batch_size(spec, launch),
             kvchat_version=_kvchat_version(),
         )

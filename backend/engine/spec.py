@@ -11,6 +11,7 @@ from kvchat.backend.errors import ConfigError, EngineError
 from kvchat.backend.events import Report
 from kvchat.backend.gpu.installed import InstalledEngine, installed_engine
 from kvchat.backend.home import Home
+from kvchat.backend.models.mtp import find_mtp_head
 from kvchat.backend.models.resolve import default_model, local_model, resolve_model
 from kvchat.backend.tokens import digest_of
 
@@ -19,11 +20,22 @@ from kvchat.backend.tokens import digest_of
 class EngineSpec:
     target: LocalTarget
     model: Model
+    # A draft model, or an MTP head that is a file of its own.
     draft: Path | None
     program: Path | None
     installed: InstalledEngine | None
     # Set only for a chat that has images.
     projector: Projector | None = None
+
+    @property
+    def uses_mtp(self) -> bool:
+        has_head = self.draft is not None or self.model.header.has_mtp_head
+        return self.target.settings.speculation == "mtp" and has_head
+
+    @property
+    def max_drafted(self) -> int:
+        settings = self.target.settings
+        return 0 if settings.speculation == "mtp" and not self.uses_mtp else settings.max_drafted
 
     @property
     def signature(self) -> str:
@@ -56,6 +68,8 @@ def resolve(home: Home, target: LocalTarget, report: Report, images: bool = Fals
             raise ConfigError("Draft speculation needs a draft model.", "Set engine.draft_model.")
         draft = resolve_model(home, target.settings.draft_model, report)
     model = identify(home, path, report)
+    if target.settings.speculation == "mtp" and not model.header.has_mtp_head:
+        draft = find_mtp_head(home, path, report)
     projector = find_projector(home, target, model, report) if images else None
     return EngineSpec(target, model, draft, program, _installed(home, target), projector)
 

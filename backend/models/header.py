@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,8 +19,9 @@ _DENSE = frozenset({
     "command-r", "dbrx", "deepseek", "deepseek2", "dots1", "ernie4_5", "ernie4_5-moe", "exaone",
     "falcon", "gemma", "glm4", "glm4moe", "gpt2", "gptneox", "granite", "granitemoe", "grok",
     "hunyuan-dense", "hunyuan-moe", "internlm2", "llama", "minicpm", "minicpm3", "minimax-m2",
-    "mistral3", "mpt", "nemotron", "olmo", "olmo2", "olmoe", "phi2", "phi3", "qwen", "qwen2",
-    "qwen2moe", "qwen3", "qwen3moe", "seed_oss", "smollm3", "stablelm", "starcoder", "starcoder2",
+    "mistral3", "mistral4", "mpt", "nemotron", "olmo", "olmo2", "olmoe", "phi2", "phi3", "qwen",
+    "qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe", "seed_oss",
+    "smollm3", "stablelm", "starcoder", "starcoder2",
 })  # fmt: skip
 # These have a window even when the file does not name one.
 _SLIDING = frozenset({"gemma2", "llama4"})
@@ -44,14 +45,13 @@ class ModelHeader:
     control_tokens: tuple[str, ...]
     # How many tokens a sliding layer attends to, or 0.
     window: int = 0
+    has_mtp_head: bool = False
 
 
 def read_header(path: Path) -> ModelHeader:
     """Describe a model, after checking that each of its files is whole."""
-    first, *others = model_files(path)
-    metadata = read_gguf(first).metadata
-    for part in others:
-        read_gguf(part)
+    parts = [read_gguf(file) for file in model_files(path)]
+    metadata = parts[0].metadata
     architecture = metadata.get("general.architecture")
     if not isinstance(architecture, str) or not _is_language_model(metadata):
         raise ModelError(
@@ -59,9 +59,12 @@ def read_header(path: Path) -> ModelHeader:
             "It may be an image projector or an adapter. Name the model's main file.",
         )
     try:
-        return _describe(architecture, metadata, fallback_name=path.stem)
+        header = _describe(architecture, metadata, fallback_name=path.stem)
     except (TypeError, ValueError) as error:
         raise damaged_header(path) from error
+    # Some files name a head in their keys although its tensors were left out.
+    has_head = any(".nextn.eh_proj." in name for part in parts for name in part.tensor_bytes)
+    return replace(header, has_mtp_head=has_head)
 
 
 def damaged_header(path: Path) -> ModelError:

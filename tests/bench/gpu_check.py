@@ -1,9 +1,11 @@
 """The offline part of scripts/gpu-check.sh: chat, restart and branch on each family, on a GPU."""
 
 import argparse
+import os
 import sys
 import time
 from statistics import median
+from unittest import mock
 
 import httpx
 
@@ -14,6 +16,7 @@ from kvchat.sessions.settings.chat_settings import ChatSettings
 from tests.bench.harness import first_token, fresh_home, question
 from tests.support.chats import FEW, Session, exchanges
 from tests.support.models import FAMILIES, tiny_model
+from tests.support.mtp import hybrid_with_head
 from tests.support.real_shapes import real_shape_model
 
 FULL_SIZE = {
@@ -40,6 +43,12 @@ def main():
             check(family, options)
         except (CheckFailed, KvchatError) as error:
             failed.append(family)
+            say(f"  FAILED: {error}")
+    if "hybrid" in (options.family or FAMILIES):
+        try:
+            compare_mtp(options)
+        except (CheckFailed, KvchatError) as error:
+            failed.append("mtp")
             say(f"  FAILED: {error}")
     say(f"Failed: {', '.join(failed)}." if failed else "All passed.")
     return bool(failed)
@@ -80,6 +89,36 @@ def check(family, options):
         say(f"  {ratio:.1f} times sooner; the target of {TARGET} is for the full size")
     else:
         _expect(ratio >= TARGET, f"{ratio:.1f} times sooner, against a target of {TARGET}")
+
+
+def compare_mtp(options):
+    """Tokens a second with and without MTP, in a live chat and straight after a restore."""
+    say(f"mtp: {options.mtp_model or 'a tiny random head; --mtp-model gives real speeds'}")
+    settings = ChatSettings(
+        model=options.mtp_model or str(hybrid_with_head()),
+        llama_server=options.llama_server,
+        ctx_size=4096,
+        max_tokens=16 if options.small else 256,
+        temperature=0,
+        thinking=False,
+    )
+    speeds = {}
+    for speculation in ("off", "mtp"):
+        chosen = mock.patch.dict(os.environ, KVCHAT_ENGINE_SPECULATION=speculation)
+        with chosen, fresh_home() as home, Session(home, settings) as session:
+            _start_on_gpu(session)
+            first = session.say("Write a Python function that merges two sorted lists.")
+            for when in ("live", "restored"):
+                if when == "restored":
+                    session.restart()
+                reply = session.say("Now write it again, with comments.", first.id)
+                _expect_no_rereading(f"{speculation}, {when}", reply)
+                run = reply.run
+                speeds[speculation, when] = run.tokens_per_second
+                if speculation == "mtp":
+                    ratio = run.tokens_per_second / speeds["off", when]
+                    found = f"{run.accepted_tokens} of {run.drafted_tokens} drafts accepted"
+                    _expect(run.drafted_tokens, f"{when}: {ratio:.2f} times as fast, {found}")
 
 
 def _start_on_gpu(session):
@@ -146,6 +185,7 @@ def _options():
     parser.add_argument("--small", action="store_true", help="tiny models, for a software device")
     parser.add_argument("--tokens", type=int, help="the chat's length: 32000, or 200 with --small")
     parser.add_argument("--family", choices=FAMILIES, action="append", help="only this family")
+    parser.add_argument("--mtp-model", metavar="PATH", help="a real model that has an MTP head")
     options = parser.parse_args()
     options.tokens = options.tokens or (200 if options.small else TARGET_TOKENS)
     return options

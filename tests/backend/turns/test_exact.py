@@ -6,7 +6,7 @@ import pytest
 
 from kvchat.backend.errors import Cancelled
 from kvchat.backend.events import Reading
-from tests.support.chats import Session, assert_instant, stop_after, tiny, words
+from tests.support.chats import Session, assert_instant, evaluated, stop_after, tiny, words
 from tests.support.engines import GENERATIONS
 from tests.support.models import FAMILIES
 
@@ -28,7 +28,8 @@ def test_live_restored_and_rebuilt_replies_are_identical(home, family, generatio
         assert_instant(live)
         session.restart()
         restored = session.chat.retry(logprobs=True)
-        assert_instant(restored, "disk")
+        # An exact chat reads a retried message again, and nothing before it.
+        assert restored.run.counts.cache_source == "disk" and evaluated(restored) == evaluated(live)
         for other in (restored, rebuilt(session, live)):
             assert (other.text, other.run.logprobs) == (live.text, live.run.logprobs)
 
