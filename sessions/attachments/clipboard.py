@@ -4,8 +4,8 @@ import io
 import time
 from pathlib import Path
 
-from kvchat.sessions.attachments.files import read_attachment
-from kvchat.sessions.attachments.images import image_attachment
+from kvchat.sessions.attachments.files import read_parts
+from kvchat.sessions.attachments.images import image_tiles
 from kvchat.sessions.attachments.material import Material
 from kvchat.sessions.chat.records import Attachment
 from kvchat.sessions.errors import InputError
@@ -14,7 +14,8 @@ from kvchat.sessions.errors import InputError
 def read_clipboard() -> Material:
     """The image, or the files that were copied. Raises InputError if there is neither."""
     files = _attachments(time.strftime("pasted-%H%M%S.png"))
-    return Material(files[0].name if len(files) == 1 else "clipboard", tuple(files))
+    is_one_file = len({each.name for each in files}) == 1
+    return Material(files[0].name if is_one_file else "clipboard", tuple(files))
 
 
 def _attachments(name: str) -> list[Attachment]:
@@ -24,10 +25,10 @@ def _attachments(name: str) -> list[Attachment]:
     try:
         found = ImageGrab.grabclipboard()
         if isinstance(found, list) and found:
-            return [read_attachment(Path(path)) for path in found]
+            return [part for path in found for part in read_parts(Path(path))]
         if found and not isinstance(found, list):
             found.save(file := io.BytesIO(), "PNG", compress_level=1, exif=found.getexif())
-            return [image_attachment(name, file.getvalue())]
+            return list(image_tiles(name, file.getvalue()))
     except UnidentifiedImageError:
         pass  # xclip hands over text even when it is asked for an image.
     except NotImplementedError as error:

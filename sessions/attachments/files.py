@@ -3,14 +3,20 @@
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from kvchat.backend.units import format_bytes
-from kvchat.sessions.attachments.documents import Kind, kind_by_name, read_document
-from kvchat.sessions.attachments.images import MAX_IMAGE_BYTES, image_attachment, is_image
+from kvchat.sessions.attachments.documents import HTML, kind_by_name, kind_of, read_document
+from kvchat.sessions.attachments.images import (
+    MAX_IMAGE_BYTES,
+    image_attachment,
+    image_tiles,
+    is_image,
+)
 from kvchat.sessions.attachments.sources import Lines
 from kvchat.sessions.chat.records import Attachment
-from kvchat.sessions.decoding import SAMPLE_BYTES, Decoded, decode_text, is_binary
+from kvchat.sessions.decoding import SAMPLE_BYTES, decode_text, is_binary
 from kvchat.sessions.errors import InputError
 
 # Millions of tokens: well past any context.
@@ -19,8 +25,6 @@ MAX_ATTACHMENT_BYTES = 10_000_000
 MAX_DOCUMENT_BYTES = 200_000_000
 # Of a file that only some lines are wanted from.
 MAX_RANGED_BYTES = 100_000_000
-
-_PDF_MARK = b"%PDF-"
 
 
 class Unattachable(InputError):
@@ -43,21 +47,33 @@ def read_attachment(
         if images and _is_image_file(path := path.expanduser()):
             _check_size(path, name, MAX_IMAGE_BYTES)
             return image_attachment(name, path.read_bytes())
-        text, encoding, line_ends = _read(path.expanduser(), name, charset)
-    if not text.strip():
+        file = read_text(path.expanduser(), name, charset)
+    if not file.text.strip():
         raise Unattachable("empty", f"{name} is empty.", "Attach a file that has some text.")
-    return Attachment(name, text, encoding, line_ends=line_ends)
+    return file
+
+
+def read_parts(
+    path: Path, name: str | None = None, charset: str | None = None, images: bool = True
+) -> tuple[Attachment, ...]:
+    """As `read_attachment`, but an image that is too tall to read in one piece gives several."""
+    name = name or path.name
+    with _explained(path):
+        if images and _is_image_file(path := path.expanduser()):
+            _check_size(path, name, MAX_IMAGE_BYTES)
+            return image_tiles(name, path.read_bytes())
+    return (read_attachment(path, name, charset, images=False),)
 
 
 def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:
     """Some lines of a file as an editor numbers them, so of HTML its source."""
     with _explained(path):
-        if kind_by_name(path.name) in (None, Kind.HTML):
+        if (kind := kind_by_name(path.name)) is None or kind.has_source:
             _check_size(path, path.name, MAX_RANGED_BYTES)
-            text, encoding, line_ends = decode_text(path.read_bytes(), path.name)
+            file = _decoded(path.read_bytes(), path.name)
         else:
-            text, encoding, line_ends = _read(path, path.name, None)
-    lines = text.removesuffix("\n").split("\n")
+            file = read_text(path, path.name)
+    lines = file.text.removesuffix("\n").split("\n")
     last = len(lines) if wanted.last is None else wanted.last
     if not 1 <= wanted.first <= min(last, len(lines)):
         hint = f"Give FIRST-LAST between 1 and {len(lines):,}."
@@ -65,7 +81,7 @@ def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:
     if len(part := "\n".join(lines[wanted.first - 1 : last])) > MAX_ATTACHMENT_BYTES:
         limit = format_bytes(MAX_ATTACHMENT_BYTES)
         raise InputError(f"{name} is over the limit of {limit}.", "Attach fewer lines.")
-    return Attachment(name, part, encoding, line_ends=line_ends)
+    return replace(file, name=name, text=part)
 
 
 def _is_image_file(path: Path) -> bool:
@@ -75,29 +91,32 @@ def _is_image_file(path: Path) -> bool:
         return is_image(file.read(SAMPLE_BYTES))
 
 
-def _read(path: Path, name: str, charset: str | None) -> Decoded:
+def read_text(path: Path, name: str, charset: str | None = None) -> Attachment:
+    """The text of a file or a document, even if it is empty. Raises InputError or OSError."""
     if not stat.S_ISREG(mode := path.stat().st_mode):
         what = "a folder" if stat.S_ISDIR(mode) else "a device or a pipe"
         raise InputError(f"{path} is {what}.", "Attach a file, or pipe text into `kvchat ask`.")
     with path.open("rb") as file:
         head = file.read(SAMPLE_BYTES)
-        is_pdf = head.lstrip(b"\xef\xbb\xbf \t\r\n\0").startswith(_PDF_MARK)
-        kind = Kind.PDF if is_pdf else kind_by_name(path.name)
-        if kind and head and (is_pdf or kind is not Kind.PDF):
-            _check_size(
-                path, name, MAX_ATTACHMENT_BYTES if kind is Kind.HTML else MAX_DOCUMENT_BYTES
-            )
-            return read_document(path, name, kind, MAX_ATTACHMENT_BYTES, charset)
+        if kind := kind_of(path.name, head):
+            _check_size(path, name, MAX_ATTACHMENT_BYTES if kind is HTML else MAX_DOCUMENT_BYTES)
+            document = read_document(path, name, kind, MAX_ATTACHMENT_BYTES, charset)
+            return Attachment(name, document.text, document.encoding, left_out=document.left_out)
         _check_size(path, name, MAX_ATTACHMENT_BYTES)
         # A folder may hold many large binaries, and their start is enough to tell.
         if len(head) < SAMPLE_BYTES or not is_binary(head):
             with suppress(InputError):
-                return decode_text(head + file.read(), name)
+                return _decoded(head + file.read(), name)
     raise Unattachable(
         "binary",
         f"{name} is binary, or text in an encoding that kvchat does not read.",
-        "Save it as UTF-8 text, or as PDF, Word (.docx), HTML, EPUB, PNG or JPEG.",
+        "Save it as UTF-8 text, or as PDF, .docx, .xlsx, .pptx, HTML, PNG or JPEG.",
     )
+
+
+def _decoded(raw: bytes, name: str) -> Attachment:
+    text, encoding, line_ends = decode_text(raw, name)
+    return Attachment(name, text, encoding, line_ends=line_ends)
 
 
 def _check_size(path: Path, name: str, limit: int) -> None:

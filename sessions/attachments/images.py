@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import re
 import warnings
 from typing import TYPE_CHECKING
@@ -31,6 +32,11 @@ _HEIC = re.compile(rb"\0\0\0.ftyp(hei[cx]|mif1)", re.DOTALL)
 _LARGEST_PNG_BYTES, _LARGEST_KEPT_BYTES = 1_000_000, 4_000_000
 _HARMLESS_INFO = {"jfif", "jfif_version", "jfif_unit", "jfif_density", "dpi"}
 _LIGHT = 224
+# An image is cut into tiles if it is this many times as high as wide. A phone's screen is not.
+_TALL = 2.3
+# A line of print that one tile cuts is whole in the next.
+_TILE_OVERLAP = 64
+MAX_TILES = 16
 
 
 def is_image(opening: bytes) -> bool:
@@ -68,6 +74,40 @@ def image_attachment(name: str, data: bytes) -> Attachment:
             f"{name} {problem or 'is damaged, or is no image of a known kind'}.",
             "Save it as PNG or JPEG.",
         ) from error
+
+
+def image_tiles(name: str, data: bytes) -> tuple[Attachment, ...]:
+    """As `image_attachment`, but a tall image gives tiles, from the top down.
+
+    Shrunk to fit in one piece, the print on a screenshot of a whole page cannot be read.
+    """
+    import PIL.Image
+    import PIL.ImageOps
+
+    # This also refuses whatever cannot be read.
+    whole = image_attachment(name, data)
+    assert whole.image is not None
+    if whole.image.height < max(LONGEST_SIDE, _TALL * whole.image.width):
+        return (whole,)
+    with warnings.catch_warnings(action="ignore"):
+        original = PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+        picture = _opaque(PIL.ImageOps.exif_transpose(original))
+    picture.thumbnail((LONGEST_SIDE, picture.height), PIL.Image.Resampling.LANCZOS)
+    picture.info.clear()
+    # Shrinking by a fifth leaves print readable, and saves a tile that would be nearly empty.
+    if picture.height <= 1.25 * LONGEST_SIDE:
+        return (whole,)
+    count = math.ceil((picture.height - _TILE_OVERLAP) / (LONGEST_SIDE - _TILE_OVERLAP))
+    step = math.ceil((picture.height - _TILE_OVERLAP) / count)
+    left_out = f"all below tile {MAX_TILES} of {count}" if count > MAX_TILES else None
+    tiles = []
+    for index in range(min(count, MAX_TILES)):
+        bottom = min((index + 1) * step + _TILE_OVERLAP, picture.height)
+        tile = picture.crop((0, index * step, picture.width, bottom))
+        text = f"{whole.text}Tile {index + 1} of {count}, from the top.\n"
+        image = _converted(_saved(tile, "PNG"))
+        tiles.append(Attachment(name, text, image=image, left_out=left_out))
+    return tuple(tiles)
 
 
 def readable_image(name: str, data: bytes) -> Attachment | None:

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 
 from kvchat.backend.units import format_bytes
@@ -13,8 +13,8 @@ from kvchat.sessions.attachments.documents import kind_by_name
 from kvchat.sessions.attachments.files import (
     MAX_ATTACHMENT_BYTES,
     Unattachable,
-    read_attachment,
     read_lines,
+    read_parts,
 )
 from kvchat.sessions.attachments.folders import (
     Entry,
@@ -43,6 +43,7 @@ MAX_DOCUMENTS = 200
 MAX_ENTRIES = 50_000
 MAX_IMAGES = 32
 
+_DOCUMENTS_NAMED = 3
 _NARROWER = "Attach a folder within it, or a glob such as src/**/*.py."
 
 
@@ -59,15 +60,15 @@ class Material:
     @property
     def facts(self) -> list[str]:
         """What to tell beside its cost: how many files a folder gave, and unusual encodings."""
-        count = len(self.attachments)
-        is_whole = count == 1 and self.attachments[0].name == self.name
-        facts = [] if is_whole else [f"{count:,} file{'s' * (count != 1)}"]
+        names = {each.name for each in self.attachments}
+        is_whole = names == {self.name}
+        facts = [] if is_whole else [f"{len(names):,} file{'s' * (len(names) != 1)}"]
         if is_whole and (image := self.attachments[0].image):
-            facts.append(f"{image.width} × {image.height} image")
-        # An image's text says what is missing from it.
-        facts += dict.fromkeys(
-            each.text.strip(".\n").lower() for each in self.attachments if each.image and each.text
-        )
+            size, tiles = f"{image.width} × {image.height}", len(self.attachments)
+            facts.append(f"{tiles} tiles of {size}" if tiles > 1 else f"{size} image")
+        # An image's text says if it has further frames.
+        notes = (each.text.partition("\n")[0] for each in self.attachments if each.image)
+        facts += dict.fromkeys(note[:-1].lower() for note in notes if note.startswith("Only"))
         if recoded := [each.encoding for each in self.attachments if each.encoding]:
             some = "" if is_whole else f"{len(recoded):,} "
             facts.append(f"{some}read as {' or '.join(dict.fromkeys(recoded))}")
@@ -75,7 +76,15 @@ class Material:
 
     @property
     def left_out_summary(self) -> str:
-        return describe_left_out(self.left_out)
+        """The files that are left out, and what is missing from the documents. May be empty."""
+        lacks = {each.name: each.left_out for each in self.attachments if each.left_out}
+        parts = [
+            what if name == self.name else f"{what} of {name}"
+            for name, what in islice(lacks.items(), _DOCUMENTS_NAMED)
+        ]
+        if (more := len(lacks) - _DOCUMENTS_NAMED) > 0:
+            parts.append(f"parts of {more:,} more file{'s' * (more != 1)}")
+        return "; ".join(filter(None, [describe_left_out(self.left_out), *parts]))
 
 
 def read_material(source: str | os.PathLike[str]) -> Material:
@@ -95,27 +104,30 @@ def read_source(source: Source) -> Material:
     if isinstance(source, Address):
         from kvchat.sessions.attachments.web import read_address
 
-        page = read_address(source.url)
-        return Material(page.name, (page,))
+        parts = read_address(source.url)
+        return Material(parts[0].name, parts)
     return _read_file(source) if isinstance(source, File) else _read_folder(source)
 
 
 def attachments_of(materials: Iterable[Material]) -> tuple[Attachment, ...]:
     """All their attachments, each once. Files that would share a name get more of their paths."""
-    found: dict[object, Attachment] = {}
+    # The tiles of a tall image are one file's attachments.
+    found: dict[object, list[Attachment]] = {}
     for material in materials:
-        for number, each in enumerate(material.attachments):
-            found.setdefault(material.paths[number] if material.paths else each, each)
+        keyed = zip(material.paths or material.attachments, material.attachments, strict=True)
+        for key, pairs in groupby(keyed, lambda pair: pair[0]):
+            found.setdefault(key, [each for _, each in pairs])
     namesakes: dict[str, list[str]] = defaultdict(list)
-    for path, each in found.items():
+    for path, parts in found.items():
         if isinstance(path, str):
-            namesakes[each.name].append(path)
+            namesakes[parts[0].name].append(path)
     for paths in (paths for paths in namesakes.values() if len(paths) > 1):
         # Unlike commonpath, this also takes paths on different drives.
         shared = os.path.commonprefix(paths).rfind(os.sep) + 1  # noqa: RUF071
         for path in paths:
-            found[path] = replace(found[path], name=path[shared:].replace(os.sep, "/"))
-    return tuple(found.values())
+            name = path[shared:].replace(os.sep, "/")
+            found[path] = [replace(each, name=name) for each in found[path]]
+    return tuple(each for parts in found.values() for each in parts)
 
 
 def gather(items: Iterable[Attachment | str | os.PathLike[str]]) -> tuple[Attachment, ...]:
@@ -131,7 +143,8 @@ def _read_file(file: File) -> Material:
     if file.lines:
         part = read_lines(file.path, name, file.lines)
         return Material(name, (part,), paths=(f"{path}:{file.lines}",))
-    return Material(name, (read_attachment(file.path, name),), paths=(path,))
+    parts = read_parts(file.path, name)
+    return Material(name, parts, paths=(path,) * len(parts))
 
 
 def _read_folder(folder: Folder) -> Material:
@@ -156,9 +169,9 @@ def _read_entries(name: str, entries: Sequence[Entry], images: Container[str]) -
         if isinstance(read, str):
             left_out.append(LeftOut(entry.relative, read))
             continue
-        attachments.append(read)
-        paths.append(str(entry.path))
-        if (size := size + len(read.text)) > MAX_ATTACHMENT_BYTES:
+        attachments += read
+        paths += [str(entry.path)] * len(read)
+        if (size := size + len(read[0].text)) > MAX_ATTACHMENT_BYTES:
             limit = format_bytes(MAX_ATTACHMENT_BYTES)
             raise InputError(f"{name} has more text than the limit of {limit}.", _NARROWER)
     material = Material(name, tuple(attachments), tuple(left_out), tuple(paths))
@@ -201,17 +214,15 @@ def _within_limits(name: str, found: Iterable[Entry]) -> list[Entry]:
         if files > MAX_FILES or len(entries) > MAX_ENTRIES:
             raise InputError(f"{name} has more than the limit of {MAX_FILES:,} files.", _NARROWER)
         if documents > MAX_DOCUMENTS:
-            kinds = "PDF, Word, HTML and EPUB files"
-            raise InputError(
-                f"{name} has more than the limit of {MAX_DOCUMENTS} {kinds}.", _NARROWER
-            )
+            problem = f"{name} has more than the limit of {MAX_DOCUMENTS} documents."
+            raise InputError(problem, _NARROWER)
     return entries
 
 
-def _read_entry(path: Path, name: str, images: bool) -> Attachment | str:
-    """The file, or why it is left out."""
+def _read_entry(path: Path, name: str, images: bool) -> tuple[Attachment, ...] | str:
+    """The file's attachments, or why it is left out."""
     try:
-        attachment = read_attachment(path, name, images=images)
+        parts = read_parts(path, name, images=images)
     except InputError as error:
         return error.reason if isinstance(error, Unattachable) else "unreadable"
-    return reason_in_text(attachment.text) or attachment
+    return reason_in_text(parts[0].text) or parts

@@ -10,7 +10,7 @@ import httpx
 
 from kvchat.backend.network_variables import making_client
 from kvchat.backend.units import format_bytes
-from kvchat.sessions.attachments.files import read_attachment
+from kvchat.sessions.attachments.files import read_parts
 from kvchat.sessions.attachments.secrets import without_echoes
 from kvchat.sessions.attachments.sources import Address, source_name
 from kvchat.sessions.chat.records import Attachment
@@ -25,12 +25,18 @@ _SUFFIXES = {
     "application/xhtml+xml": ".html",
     "application/epub+zip": ".epub",
     "application/vnd.openxmlformats-officedocument.wordprocessingml.document": ".docx",
+    "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet": ".xlsx",
+    "application/vnd.openxmlformats-officedocument.presentationml.presentation": ".pptx",
+    "application/vnd.oasis.opendocument.text": ".odt",
+    "application/vnd.oasis.opendocument.spreadsheet": ".ods",
+    "application/vnd.oasis.opendocument.presentation": ".odp",
+    "application/x-ipynb+json": ".ipynb",
     "text/plain": ".txt",
 }
 _NEXT_STEP = "Check the address, or save the page and attach the file."
 
 
-def read_address(url: str) -> Attachment:
+def read_address(url: str) -> tuple[Attachment, ...]:
     """Raises InputError if it cannot be fetched, or holds nothing to attach."""
     name = source_name(Address(url))
     with tempfile.TemporaryDirectory(prefix="kvchat-") as folder:
@@ -44,8 +50,8 @@ def read_address(url: str) -> Attachment:
         except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
             cause = str(error).rstrip(".") or type(error).__name__
             raise InputError(f"Cannot fetch {name}: {cause}.", _NEXT_STEP) from error
-        page = read_attachment(path, name, charset=response.charset_encoding)
-    return replace(page, text=without_echoes(page.text, url))
+        parts = read_parts(path, name, charset=response.charset_encoding)
+    return tuple(replace(part, text=without_echoes(part.text, url)) for part in parts)
 
 
 def _client(url: str) -> httpx.Client:
@@ -63,6 +69,9 @@ def _client(url: str) -> httpx.Client:
 def _suffix(response: httpx.Response) -> str:
     kind = response.headers.get("Content-Type", "").partition(";")[0].strip().lower()
     named = PurePosixPath(response.url.path).suffix.lower()
+    # Code hosts serve a raw notebook as plain text.
+    if named == ".ipynb" and kind == "text/plain":
+        return named
     return _SUFFIXES.get(kind) or (named if named in _SUFFIXES.values() else "")
 
 

@@ -67,6 +67,8 @@ class Attachment:
     image: Image | None = None
     # The file's own line ends, such as "CRLF", where they were not all LF as they are in `text`.
     line_ends: str | None = None
+    # What of a document or a tall image is missing here, such as "2 pictures". It is not stored.
+    left_out: str | None = field(default=None, compare=False)
     # None for a file that is attached whole, and not as an update of an earlier attachment.
     change: Change | None = None
     # With a diff in `text`: the file's text after that diff.

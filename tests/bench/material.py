@@ -18,7 +18,7 @@ from tests.support.documents import write_files
 # The modules that only attachments, schemas and completion need, and their libraries.
 MATERIAL = re.compile(
     r"kvchat\.(sessions\.attachments|tui\.cli\.inputs|tui\.chat\.(paths|files|mentions))"
-    r"|(bs4|lxml|mammoth|markdownify|pathspec|jsonschema|referencing)\b"
+    r"|(bs4|lxml|anydoc|markdownify|pathspec|jsonschema|referencing)\b"
 )
 APP = "import kvchat.tui.cli.main, kvchat.tui.cli.launch, kvchat.tui.app, kvchat.sessions.workspace"
 REPEATS = 3

@@ -3,6 +3,7 @@
 import io
 import zipfile
 
+OFFICE = "http://schemas.openxmlformats.org/officeDocument/2006"
 _WORD = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
 
 
@@ -18,9 +19,19 @@ def paragraph(text, style=None):
     return f"<w:p>{styled}<w:r><w:t>{text}</w:t></w:r></w:p>"
 
 
-def word_file(body):
-    document = f'<w:document xmlns:w="{_WORD}"><w:body>{body}</w:body></w:document>'
-    return zipped({"word/document.xml": document})
+def word_file(body, **parts):
+    """Each of `parts`, such as `header1`, is the content of that part."""
+    heading = (
+        '<w:style w:type="paragraph" w:styleId="Heading1"><w:name w:val="heading 1"/></w:style>'
+    )
+    parts = {"document": f"<w:body>{body}</w:body>", "styles": heading} | parts
+    namespaces = f'xmlns:w="{_WORD}" xmlns:m="{OFFICE}/math"'
+    return zipped(
+        {
+            f"word/{name}.xml": f"<w:{name} {namespaces}>{content}</w:{name}>"
+            for name, content in parts.items()
+        }
+    )
 
 
 def epub(chapters, order, **more):

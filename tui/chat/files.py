@@ -81,7 +81,7 @@ class PendingMaterial:
         lines: list[list[Span]] = []
         for item, cost in self._costs.items():
             lines.append([(f"+ {one_line(pending_name(item))}", "primary"), _described(item, cost)])
-            if isinstance(cost, _Cost) and cost.material.left_out:
+            if isinstance(cost, _Cost) and cost.material.left_out_summary:
                 lines.append([(f"  left out: {one_line(cost.material.left_out_summary)}", "muted")])
         total = sum(cost.tokens for cost in self._costs.values() if isinstance(cost, _Cost))
         if room is not None and total > max(room, 0):
