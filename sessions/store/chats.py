@@ -182,7 +182,10 @@ class Store:
     def search(
         self, words: str, limit: int = 50, only: ChatFilter | None = None
     ) -> list[SearchHit]:
-        """Messages of any branch that hold all the words, the latest first."""
+        """Messages of any branch that hold all the words, the latest first.
+
+        Those that hold them only in an attachment or a tool's result come after all the others.
+        """
         check_type("words", words, str)
         check_type("limit", limit, int)
         self._replies.close_abandoned()

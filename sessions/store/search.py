@@ -1,5 +1,6 @@
 """Full-text search. Whatever is typed is looked for as text, never read as FTS5's syntax."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, insert, or_, select
+from sqlalchemy import ColumnElement, Connection, case, func, insert, or_, select
 
 from kvchat.sessions.chat.records import Message, SearchHit
 from kvchat.sessions.store.rows import message_from
@@ -100,28 +101,35 @@ def _terms(words: str) -> list[_Term]:
 def find(
     connection: Connection, words: str, limit: int, in_chats: ColumnElement[bool] | None = None
 ) -> list[SearchHit]:
-    """The latest messages that hold every term: with its punctuation, or failing that without."""
+    """Messages that hold every term: with its punctuation, or failing that without.
+
+    Those that say the words come before those whose attachment or tool result holds them. Within
+    each kind the latest come first.
+    """
     terms = _terms(words)
     if not terms or limit < 1:
         return []
     literal = [term.text for term in terms if term.punctuated]
     query = " ".join(term.phrase for term in terms if term.tokens)
-    rows = _matching(connection, query, literal, limit, in_chats)
+    rows = _matching(connection, terms, query, literal, limit, in_chats)
     if query and literal and not rows:
-        rows = _matching(connection, query, [], limit, in_chats)
+        rows = _matching(connection, terms, query, [], limit, in_chats)
     marker = _marker(terms)
     return [_hit(row, marker) for row in rows]
 
 
 def _matching(
     connection: Connection,
+    terms: list[_Term],
     query: str,
     literal: list[str],
     limit: int,
     in_chats: ColumnElement[bool] | None,
 ) -> Sequence[Any]:
-    title = select(chats.c.title).where(chats.c.id == messages.c.chat_id)
-    found = select_messages().add_columns(messages.c.chat_id, title.scalar_subquery())
+    # The index does not say which part of a message matched. Only a message with attachments
+    # needs its text read to tell.
+    text_beside_files = case((messages.c.attachments.is_not(None), messages.c.text))
+    found = select(messages.c.key, messages.c.role, text_beside_files)
     if in_chats is not None:
         # The concatenation keeps SQLite from going chat by chat instead of through the index.
         found = found.where(messages.c.chat_id.concat("").in_(select(chats.c.id).where(in_chats)))
@@ -137,7 +145,26 @@ def _matching(
         pattern = "%{}%".format(re.sub(r"[\\%_]", r"\\\g<0>", text))
         found = found.where(or_(*(func.like(pattern, column, "\\") for column in columns)))
     newest = (search_index.c.rowid if query else messages.c.key).desc()
-    return connection.execute(found.order_by(newest).limit(limit)).all()
+    with connection.execute(found.order_by(newest)) as candidates:
+        keys = _ranked(candidates, terms, limit)
+    title = select(chats.c.title).where(chats.c.id == messages.c.chat_id)
+    wanted = func.json_each(json.dumps(keys)).table_valued("key", "value")
+    rows = select_messages().add_columns(messages.c.chat_id, title.scalar_subquery())
+    rows = rows.join_from(wanted, messages, messages.c.key == wanted.c.value)
+    return connection.execute(rows.order_by(wanted.c["key"])).all()
+
+
+def _ranked(candidates: Iterable[Sequence[Any]], terms: list[_Term], limit: int) -> list[int]:
+    """The keys of the best `limit` candidates, which come latest first."""
+    markers = [_marker([term]) for term in terms]
+    said: list[int] = []
+    attached: list[int] = []
+    for key, role, text in candidates:
+        is_said = text is None or all(marker.search(_fold(text)) for marker in markers)
+        (said if is_said and role != "tool" else attached).append(key)
+        if len(said) >= limit or len(attached) >= max(limit, _MOST_CHECKED):
+            break
+    return [*said, *attached][:limit]
 
 
 class _Folding(dict[int, str]):
