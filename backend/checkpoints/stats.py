@@ -5,6 +5,16 @@ from pathlib import Path
 
 
 @dataclass(frozen=True)
+class OwnerUsage:
+    """The space that one chat, or one served conversation, takes."""
+
+    owner: str
+    group: str
+    bytes: int
+    checkpoints: int
+
+
+@dataclass(frozen=True)
 class CacheStats:
     path: Path
     bytes: int
@@ -16,3 +26,5 @@ class CacheStats:
     seconds_saved: float
     # How many of `checkpoints` each group of owners keeps. The user's own chats are the group "".
     checkpoints_by_group: dict[str, int]
+    # The largest first.
+    usage: tuple[OwnerUsage, ...]

@@ -34,7 +34,8 @@ from kvchat.backend.checkpoints.records import (
     Match,
 )
 from kvchat.backend.checkpoints.slotfile import UnknownLayout, holds
-from kvchat.backend.checkpoints.stats import CacheStats
+from kvchat.backend.checkpoints.stats import CacheStats, OwnerUsage
+from kvchat.backend.checkpoints.usage import usage_by_owner
 from kvchat.backend.home import Home
 from kvchat.backend.locks import locked
 from kvchat.backend.settings import CacheSettings
@@ -215,6 +216,10 @@ class CheckpointStore:
             "SELECT owner_group, count(DISTINCT id) FROM marks JOIN checkpoints "
             "USING (key, digest) WHERE ready GROUP BY owner_group"
         )
+        usage: list[OwnerUsage] = []
+        if stored:
+            with suppress(CacheError), self.index.transaction(write=False) as db:
+                usage = usage_by_owner(db)
         return CacheStats(
             path=self.index.folder,
             bytes=bytes_in(self.index.folder),
@@ -224,6 +229,7 @@ class CheckpointStore:
             tokens_saved=int(self.boundary_index.recall("tokens saved") or 0),
             seconds_saved=float(self.boundary_index.recall("seconds saved") or 0),
             checkpoints_by_group=dict(by_group),
+            usage=tuple(usage),
         )
 
     @contextmanager

@@ -29,7 +29,7 @@ def cache(context: click.Context, as_json: bool) -> None:
     served_count = stats.checkpoints_by_group.get("served", 0)
     if as_json:
         fields = asdict(stats) | {"path": str(stats.path), "served_checkpoints": served_count}
-        del fields["checkpoints_by_group"]
+        del fields["checkpoints_by_group"], fields["usage"]
         print_json(fields | {"deduplicated_bytes": deduplicated})
         return
     saved = f"{stats.tokens_saved:,} tokens not read again"

@@ -1,18 +1,19 @@
 """/cache: what the checkpoints take, and what they have saved."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
 from textual.app import ComposeResult
-from textual.binding import BindingType
+from textual.binding import Binding, BindingType
 from textual.containers import Vertical
 from textual.content import Content
 
 from kvchat.backend.units import format_bytes, format_seconds
+from kvchat.tui.printable import one_line
 from kvchat.tui.screens.kit.choice import ChoiceScreen
-from kvchat.tui.screens.kit.formatting import bar, wrap
-from kvchat.tui.screens.kit.keys import CACHE, CLOSE
+from kvchat.tui.screens.kit.formatting import bar, beside, wrap
+from kvchat.tui.screens.kit.keys import CACHE, CLOSE, MOVES
 from kvchat.tui.screens.kit.lines import Pager
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
 from kvchat.tui.wording import counted
@@ -22,19 +23,24 @@ if TYPE_CHECKING:
     from kvchat.sessions.workspace import Workspace
 
 _LABEL_WIDTH = 15
+_SHARE_WIDTH = 12
+# The dialog's border, heading and keys.
+_FRAME_ROWS = 6
 _WARNING = "Your chats are kept. Each one is read again, once, the next time that you open it."
 
 
 class CacheScreen(Overlay[None]):
     DEFAULT_CLASSES = "-dialog"
     AUTO_FOCUS = ""
-    BINDINGS: ClassVar[list[BindingType]] = [*CACHE, CLOSE]
+    BINDINGS: ClassVar[list[BindingType]] = [*MOVES, *CACHE, CLOSE]
 
     def __init__(self, workspace: "Workspace") -> None:
         super().__init__()
         self._workspace = workspace
         self._stats: CacheStats | None = None
-        self._figures = Pager(classes="figures")
+        self._figures = Pager(classes="figures -main")
+        self._titles: dict[str, str] = {}
+        self._has_more_lines = False
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="frame"):
@@ -43,7 +49,20 @@ class CacheScreen(Overlay[None]):
             yield KeyStrip()
 
     def on_mount(self) -> None:
-        self.jobs.run(self._workspace.cache_stats, self._show, group="stats")
+        def load() -> "CacheStats":
+            self._titles = {chat.id: chat.title for chat in self._workspace.store.list_chats()}
+            return self._workspace.cache_stats()
+
+        self.jobs.run(load, self._show, group="stats")
+
+    def on_resize(self) -> None:
+        if self._stats:
+            self._show(self._stats)
+
+    def hint_for(self, binding: Binding) -> str:
+        if binding in MOVES:
+            return "scroll" if binding.tooltip and self._has_more_lines else ""
+        return binding.tooltip
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "clear" or bool(self._stats and self._stats.checkpoints)
@@ -67,7 +86,34 @@ class CacheScreen(Overlay[None]):
 
     def _show(self, stats: "CacheStats") -> None:
         self._stats = stats
-        self._figures.show(partial(cache_lines, stats))
+
+        def lines(width: int) -> list[Content]:
+            return [*cache_lines(stats, width), *usage_lines(stats, self._titles, width)]
+
+        needed = len(lines(self._figures.line_width))
+        room = max(self.size.height - _FRAME_ROWS - 1, 1)
+        self._has_more_lines = needed > room
+        self._figures.styles.height = min(needed, room)
+        self._figures.show(lines)
+
+
+def usage_lines(stats: "CacheStats", titles: Mapping[str, str], width: int) -> Iterator[Content]:
+    """Each chat's part of the cache, the largest first. What is no chat is summed by its kind."""
+    sizes: Counter[str] = Counter()
+    names = {"served": "Clients of kvchat serve", "": "Not in any chat"}
+    for each in stats.usage:
+        sizes[each.owner if each.owner in titles else each.group] += each.bytes
+    if not (largest := max(sizes.values(), default=0)):
+        return
+    yield Content()
+    yield Content.assemble(("By chat", "bold"), ("  what chats share is split among them", "dim"))
+    for key, size in sizes.most_common():
+        if key in titles:
+            name = Content(one_line(titles[key]) or "Untitled")
+        else:
+            name = Content.styled(names.get(key, key), "italic")
+        share = f"{format_bytes(size):>9}  " + bar(size / largest, _SHARE_WIDTH)
+        yield beside(name, share, width)
 
 
 def cache_lines(stats: "CacheStats", width: int) -> Iterator[Content]:
