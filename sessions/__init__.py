@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from kvchat.sessions.attachments.images import image_attachment
     from kvchat.sessions.chat.filters import ChatFilter
     from kvchat.sessions.chat.records import Attachment, Chat, ChatSummary, Message, Run, SearchHit
-    from kvchat.sessions.chat.tools import Permission, PermissionRequest
+    from kvchat.sessions.chat.tools import Permission, PermissionRequest, Refusal
     from kvchat.sessions.chat.tree import Tree
     from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.settings.chat_settings import ChatSettings
@@ -33,6 +33,7 @@ __all__ = [
     "Message",
     "Permission",
     "PermissionRequest",
+    "Refusal",
     "Run",
     "SearchHit",
     "Tree",

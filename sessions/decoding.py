@@ -54,6 +54,25 @@ def decode_text(raw: bytes, name: str) -> Decoded:
     return Decoded(plain, encoding, line_ends if "\r" in text else None)
 
 
+def encode_like(raw: bytes, text: str, name: str) -> bytes:
+    """`text` in the encoding of `raw`, with a byte-order mark if that has one.
+
+    Raises InputError if the encoding lacks one of the characters.
+    """
+    codec = _codec(raw) or "utf-8"
+    # Python's "utf-16" and "utf-32" would write this machine's byte order.
+    if codec in ("utf-16", "utf-32"):
+        codec += "-le" if raw.startswith(codecs.BOM_UTF16_LE) else "-be"
+        text = "\ufeff" + text
+    try:
+        return text.encode("utf-8" if codec == "ascii" else codec)
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"{name} is in {_ENCODINGS[codec] or 'UTF-8'}, which has no {text[error.start]!r}.",
+            "Save the file as UTF-8 first, or name another.",
+        ) from error
+
+
 def is_binary(head: bytes) -> bool:
     """Whether the start of a file is enough to tell that `decode_text` would refuse it."""
     return b"\0" in head and _codec(head) is None

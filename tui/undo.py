@@ -1,51 +1,78 @@
-"""Deletions that can be undone. They outlive the screen that made them, until the app ends."""
+"""Deletions and writes to undo. They outlive the screen that made them, until the app ends."""
 
-from typing import TYPE_CHECKING
+from itertools import count
+from typing import TYPE_CHECKING, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 from kvchat.sessions.chat.records import ChatRecord, Message
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
+    from kvchat.sessions.file_changes import FileChange
     from kvchat.sessions.workspace import Workspace
 
 
-_BRANCHES: "WeakKeyDictionary[Conversation, list[list[Message]]]" = WeakKeyDictionary()
-_CHATS: "WeakKeyDictionary[Workspace, list[ChatRecord]]" = WeakKeyDictionary()
+T = TypeVar("T")
+
+# Each action has a number from one sequence, so that /undo can tell which kind came last.
+_NUMBERS = count(1)
+_BRANCHES: "WeakKeyDictionary[Conversation, list[tuple[int, list[Message]]]]" = WeakKeyDictionary()
+_CHATS: "WeakKeyDictionary[Workspace, list[tuple[int, ChatRecord]]]" = WeakKeyDictionary()
+_FILES: "WeakKeyDictionary[Workspace, list[tuple[int, FileChange]]]" = WeakKeyDictionary()
 
 
-class DeletedBranches:
-    """The branches deleted from a chat, newest last. It is true while there is one to undo."""
+class UndoStack(Generic[T]):
+    """Actions of one kind, newest last. It is true while there is one to undo."""
 
-    def __init__(self, conversation: "Conversation") -> None:
-        self._conversation = conversation
-        self._deleted = _BRANCHES.setdefault(conversation, [])
+    def __init__(self, actions: list[tuple[int, T]]) -> None:
+        self._actions = actions
 
     def __bool__(self) -> bool:
-        return bool(self._deleted)
+        return bool(self._actions)
+
+    @property
+    def latest(self) -> T:
+        return self._actions[-1][1]
+
+    @property
+    def latest_number(self) -> int:
+        """Higher for a later action, and 0 if there is none."""
+        return self._actions[-1][0] if self._actions else 0
+
+    def add(self, action: T) -> T:
+        self._actions.append((next(_NUMBERS), action))
+        return action
+
+    def forget_latest(self) -> T:
+        return self._actions.pop()[1]
+
+
+class DeletedBranches(UndoStack[list[Message]]):
+    def __init__(self, conversation: "Conversation") -> None:
+        super().__init__(_BRANCHES.setdefault(conversation, []))
+        self._conversation = conversation
 
     def delete(self, message_id: str) -> list[Message]:
-        self._deleted.append(self._conversation.delete_branch(message_id))
-        return self._deleted[-1]
+        return self.add(self._conversation.delete_branch(message_id))
 
     def undo(self) -> list[Message]:
-        self._conversation.restore_branch(self._deleted[-1])
-        return self._deleted.pop()
+        self._conversation.restore_branch(self.latest)
+        return self.forget_latest()
 
 
-class DeletedChats:
-    """The chats deleted in this run, newest last. It is true while there is one to undo."""
-
+class DeletedChats(UndoStack[ChatRecord]):
     def __init__(self, workspace: "Workspace") -> None:
+        super().__init__(_CHATS.setdefault(workspace, []))
         self._workspace = workspace
-        self._deleted = _CHATS.setdefault(workspace, [])
-
-    def __bool__(self) -> bool:
-        return bool(self._deleted)
 
     def delete(self, chat_id: str) -> None:
-        self._deleted.append(self._workspace.delete_chat(chat_id))
+        self.add(self._workspace.delete_chat(chat_id))
 
     def undo(self) -> ChatRecord:
-        self._workspace.restore_chat(self._deleted[-1])
-        return self._deleted.pop()
+        self._workspace.restore_chat(self.latest)
+        return self.forget_latest()
+
+
+class WrittenFiles(UndoStack["FileChange"]):
+    def __init__(self, workspace: "Workspace") -> None:
+        super().__init__(_FILES.setdefault(workspace, []))

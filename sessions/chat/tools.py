@@ -55,7 +55,16 @@ class Permission(Enum):
     ONCE = "once"
     # For every call of this tool in this chat.
     ALWAYS = "always"
+    # For every call in this chat of the tools that it now has from this tool's set.
+    ALWAYS_SET = "always set"
     NO = "no"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """As `Permission.NO`, with a message from the user to the model."""
+
+    message: str
 
 
 @dataclass(frozen=True, slots=True)

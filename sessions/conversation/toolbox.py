@@ -22,6 +22,7 @@ from kvchat.sessions.chat.tools import (
     ChatTools,
     Permission,
     PermissionRequest,
+    Refusal,
     Tool,
     named_and_sorted,
 )
@@ -94,7 +95,7 @@ class Toolbox:
         cache_policy: Callable[[], CachePolicy],
     ) -> None:
         # Asked about each call that is not allowed already. Without it, such a call is refused.
-        self.ask: Callable[[PermissionRequest], Permission] | None = None
+        self.ask: Callable[[PermissionRequest], Permission | Refusal] | None = None
         self._chat, self._services = chat, services
         self._target, self._empty_history = target, empty_history
         self._cache_policy = cache_policy
@@ -315,9 +316,20 @@ class Toolbox:
         report(Status(f"asking whether {tool.name} may run"))
         answer = self.ask(request)
         if answer is Permission.ALWAYS:
-            self._chat.change_tools(lambda tools: replace(tools, always=(*tools.always, key)))
+            self._allow_for_chat([tool], scope)
+        elif answer is Permission.ALWAYS_SET:
+            # Each tool is named, so that one which the set gains later is asked about.
+            self._allow_for_chat(self._chat.chat.tools.of_set(tool.set_name), scope)
+        elif isinstance(answer, Refusal) and (message := answer.message.strip()):
+            raise ToolError(f"The call was not run: the user declined it, and said: {message}")
         elif answer is not Permission.ONCE:
             raise ToolError("The call was not run: the user declined it.")
+
+    def _allow_for_chat(self, tools: Sequence[Tool], scope: str) -> None:
+        keys = [_permission_key(tool.set_name, tool.own_name, scope) for tool in tools]
+        self._chat.change_tools(
+            lambda stored: replace(stored, always=tuple(dict.fromkeys([*stored.always, *keys])))
+        )
 
     def _is_allowed(self, tool: Tool) -> bool:
         allowed = self._allowed.union(self._services.config.tools.allow)

@@ -261,10 +261,19 @@ class Composer:
         if self._chat.draft.editing:
             self._discard_draft(undoable=True)
 
-    def send(self) -> None:
-        """Raises KvchatError, leaving the text in the editor, if it cannot be sent."""
+    def send(self, expansion: str | None = None) -> None:
+        """Raises KvchatError, leaving the text in the editor, if it cannot be sent.
+
+        A prompt's `expansion` is sent in place of the typed text, which is what comes back to the
+        editor if the message waits in the queue and is then not sent.
+        """
         self.sync()
-        chat, draft = self._chat, self._chat.draft
+        chat = self._chat
+        typed = draft = chat.draft
+        if expansion is not None:
+            # `_text` takes the first of two slashes for an escape.
+            escape = "/" if expansion.startswith("//") and not typed.editing else ""
+            draft = replace(typed, shown=escape + expansion)
         text, (files, missing) = self._text(draft), self._named(draft)
         self._warn_once(draft, missing)
         kept = self._kept(draft)
@@ -272,7 +281,7 @@ class Composer:
             return
 
         def read(listener: Listener) -> tuple[Attachment, ...]:
-            return self._attachments(draft, list(dict.fromkeys([*draft.files, *files])), listener)
+            return self._attachments(draft, list(dict.fromkeys([*typed.files, *files])), listener)
 
         if draft.editing and chat.busy:
             raise KvchatError("A reply is still running.", "Stop it, then send the edit.")
@@ -281,8 +290,8 @@ class Composer:
             self._discard_draft()
             chat.context_changed()
         else:
-            has_files = bool(files) or draft is self._attaching_to
-            chat.send(Outgoing(text, kept, draft, read if has_files else None))
+            has_files = bool(files) or typed is self._attaching_to
+            chat.send(Outgoing(text, kept, typed, read if has_files else None))
             self._discard_draft()
 
     def _text(self, draft: Draft) -> str:

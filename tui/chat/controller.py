@@ -271,6 +271,13 @@ class ChatController:
         """Keep the transcript where it is scrolled to when its messages next change."""
         self._view.transcript.hold()
 
+    def cover_rows(self, rows: int) -> None:
+        """Keep the transcript above a dialog that takes this many rows at the screen's foot."""
+        self._view.cover_rows(rows)
+
+    def scroll_transcript(self, lines: int) -> None:
+        self._view.transcript.scroll_lines(lines)
+
     def replace_typed_text(self, text: str) -> None:
         """Put `text` in the editor. Undo brings back what was there."""
         editor = self._view.editor

@@ -33,4 +33,7 @@ class ChatView(Protocol):
     def point_at(self, message_id: str | None) -> None:
         """Move the focus to the transcript, with its cursor on a message or on the last one."""
 
+    def cover_rows(self, rows: int) -> None:
+        """Keep the transcript above this many rows at the foot of the screen."""
+
     def focus_editor(self) -> None: ...

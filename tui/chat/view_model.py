@@ -10,7 +10,7 @@ from kvchat.backend.errors import Cancelled, ContextOverflow, EngineError, Kvcha
 from kvchat.backend.events import Delta, EngineReady, Notice, Reading, Restored, SaveState, Status
 from kvchat.sessions.chat.events import Event, Listener, MessageAdded, MessageFinished
 from kvchat.sessions.chat.records import Attachment, Message, Run
-from kvchat.sessions.chat.tools import Permission, PermissionRequest
+from kvchat.sessions.chat.tools import Permission, PermissionRequest, Refusal
 from kvchat.sessions.errors import DatabaseBusy, NotFound
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS
 from kvchat.tui.chat.draft import Draft, Outgoing, ReadAttachments, joined
@@ -223,7 +223,7 @@ class ChatViewModel:
         self.stopping, self._afterwards = self.busy, afterwards
         self.conversation.stop()
 
-    def _ask_permission(self, request: PermissionRequest) -> Permission:
+    def _ask_permission(self, request: PermissionRequest) -> Permission | Refusal:
         """Runs on the reply's thread."""
         from kvchat.tui.chat.permission import PendingPermission
 

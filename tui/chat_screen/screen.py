@@ -22,6 +22,7 @@ from kvchat.tui.commands import registry
 from kvchat.tui.commands.compact import offer_to_shorten
 from kvchat.tui.commands.completion import suggest
 from kvchat.tui.commands.messages import step_sibling
+from kvchat.tui.commands.prompts import send_prompt
 from kvchat.tui.commands.tools import ask_permission
 from kvchat.tui.failures import explain
 from kvchat.tui.jobs import JobRunner
@@ -202,6 +203,14 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.transcript.drop_cursor()
         self._draw_input()
 
+    def cover_rows(self, rows: int) -> None:
+        # The editor and the meter give way to a gap of the dialog's height.
+        for widget in self.query("#rule, #tray, #input, #meter"):
+            widget.display = not rows
+        self.transcript.styles.margin = (0, 0, rows or 1, 0)
+        if not rows and self.focused is None:
+            self.focus_editor()
+
     def action_write(self, text: str = "") -> None:
         self.focus_editor()
         if text:
@@ -283,7 +292,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         if self.editor.may_be_pasting:
             if self.controller and self.controller.composer.shell_command is not None:
                 return
-            if (typed := registry.parse(self.editor.text)) and not registry.is_harmless(*typed):
+            typed = registry.parse(self.editor.text, registry.prompt_names(self.controller))
+            if typed and not registry.is_harmless(*typed):
                 self.flash(f"This may be a paste. {self.keymap.name('editor.send')} runs it.")
                 return
         self._submit()
@@ -298,17 +308,23 @@ class ChatScreen(Screen[None], inherit_bindings=False):
             self._draw_input()
             return
         with controller.guard():
+            prompts = registry.prompt_names(controller)
+            is_edit = _is_edited_message(controller, shown)
+            typed = None if is_edit else registry.parse(shown, prompts)
             if (command := controller.composer.shell_command) is not None:
                 controller.composer.run_command(command)
-            elif (typed := registry.parse(shown)) and not _is_edited_message(controller, shown):
+            elif typed and typed[0] not in prompts:
                 self._run_typed(controller, shown, *typed)
             else:
-                controller.composer.send()
+                if typed:
+                    send_prompt(controller, *typed, self.editor.pastes)
+                else:
+                    controller.composer.send()
                 self.transcript.follow()
                 controller.save_drafts()
 
     def _run_typed(self, controller: ChatController, shown: str, name: str, argument: str) -> None:
-        command = registry.find(name)
+        command = registry.find(name, registry.prompt_names(controller))
         self.editor.put("")
         controller.composer.sync()
         controller.chat.clear_errors()

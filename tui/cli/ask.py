@@ -53,6 +53,12 @@ _OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the la
     metavar="FILE",
     help="Answer in this JSON schema.",
 )
+@click.option(
+    "--prompt",
+    metavar="NAME",
+    help="Send `prompts/NAME.md`, from beside config.toml. TEXT gives its arguments.",
+)
+@click.option("--extract", is_flag=True, help="Print only the reply's first code block.")
 @click.option("--no-save", is_flag=True, help="Store nothing: no message and no checkpoint.")
 @click.option("--no-stdin", is_flag=True, help="Leave piped input unread.")
 @click.option(
@@ -74,6 +80,8 @@ def ask(
     extend: bool,
     attach: tuple[str, ...],
     schema_file: Path | None,
+    prompt: str | None,
+    extract: bool,
     no_save: bool,
     no_stdin: bool,
     overflow: "Shortening | None",
@@ -89,14 +97,16 @@ def ask(
     if chat is None and (again or at not in (None, "root")):
         hint = "To send a new message to the latest chat, use -c." if extend and words else ""
         raise click.UsageError(f"{again or '--at'} needs -c or --chat CHAT. {hint}".strip())
-    if again and (words or attach or (retry and extend) or at == "root"):
+    if again and (words or prompt or attach or (retry and extend) or at == "root"):
         raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
+    if prompt is not None:
+        words = (inputs.expand_prompt(prompt, words),)
     schema = inputs.read_schema(schema_file)
     materials, attachments = inputs.read_materials(attach)
     from kvchat.sessions.conversation.editing import ACTIVE
     from kvchat.sessions.workspace import Workspace
 
-    with Workspace() as workspace, _Printer(as_json) as printer:
+    with Workspace() as workspace, _Printer(as_json, extract) as printer:
         if no_save:
             conversation = workspace.temporary_chat(settings, chat)
         elif chat:
@@ -210,13 +220,14 @@ def _missing_logprobs(run: Run) -> int:
 class _Printer(QuietProgress):
     """Streams the reply to stdout, and all else to stderr."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, extracts: bool = False) -> None:
         super().__init__()
         self.prints_last_reply_only = False
         self._held_text: list[str] = []
         # Why the turn is not a whole answer, where its last reply does not show that.
         self.turn_warnings: list[str] = []
         self._as_json = as_json
+        self._extracts = extracts
         self._last = "\n"
         self._thinking = False
         self._restored: Restored | None = None
@@ -244,7 +255,9 @@ class _Printer(QuietProgress):
 
     def end(self, conversation: "Conversation", reply: Message) -> None:
         self.clear()
-        self._write_text("".join(self._held_text))
+        code = self._first_code_block(reply) if self._extracts else None
+        if not self._as_json:
+            self._write_text((code or "") if self._extracts else "".join(self._held_text))
         self._end_line()
         chat_id = None if conversation.is_temporary else conversation.chat.id
         if reply.warning:
@@ -256,12 +269,29 @@ class _Printer(QuietProgress):
         if self._as_json:
             turn = turn_fields(conversation.tree, reply, is_stored=bool(chat_id))
             warning = "; ".join(filter(None, [reply.warning, *self.turn_warnings])) or None
-            print_json(result_fields(chat_id, reply) | turn | {"warning": warning})
+            extracted = {"code": code} if self._extracts else {}
+            print_json(result_fields(chat_id, reply) | turn | {"warning": warning} | extracted)
         elif reply.run and (sys.stderr.isatty() or reply.run.counts.miss_reason):
             if self._restored and reply.run.counts.cache_source == "disk":
                 note(describe_restore(self._restored), dim=True)
             where = f"chat {chat_id}" if chat_id else "not stored"
             note(f"{where} · {counts_line(reply.run)}", dim=True)
+
+    def _first_code_block(self, reply: Message) -> str | None:
+        """Without a whole block, the reply is not the answer that was asked for."""
+        from kvchat.sessions.markup.code_blocks import find_code_blocks
+
+        block = next(iter(find_code_blocks(reply.text)), None)
+        if block is None:
+            self.turn_warnings.append("without a code block")
+            # With --no-save this is the only place where the reply can be read.
+            note(f"The reply has no code block{'.' if self._as_json else ':'}")
+            if not self._as_json:
+                note(reply.text)
+            return None
+        if not block.is_closed and reply.warning:
+            self.turn_warnings.append("ended inside its code block")
+        return block.code
 
     def _show_step(self, message: Message) -> None:
         if lines := describe_progress(message):
@@ -278,7 +308,7 @@ class _Printer(QuietProgress):
         if delta.reasoning and sys.stderr.isatty():
             click.secho(printable(delta.reasoning), err=True, nl=False, dim=True)
             self._thinking = True
-        if self.prints_last_reply_only:
+        if self.prints_last_reply_only or self._extracts:
             self._held_text.append(delta.text)
         else:
             self._write_text(delta.text)

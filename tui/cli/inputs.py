@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kvchat.backend.errors import KvchatError
+from kvchat.backend.home import Home
 from kvchat.sessions.chat.records import Attachment
 from kvchat.tui.cli.options import read_option_file
 from kvchat.tui.cli.output import note
@@ -85,6 +86,16 @@ def print_costs(conversation: "Conversation", materials: Sequence["Material"]) -
         note(f"{material.name}: {', '.join(facts)}")
         if material.left_out:
             note(f"  left out: {material.left_out_summary}")
+
+
+def expand_prompt(name: str, words: Sequence[str]) -> str:
+    """The user's prompt with these arguments. A single one is split, as it would be in the app."""
+    from kvchat.sessions.settings.prompts import load_prompt, word_spans
+
+    arguments = " ".join(words)
+    if len(words) == 1:
+        words = [arguments[start:end] for start, end in word_spans(arguments)]
+    return load_prompt(Home.locate(), name).expand(arguments, words)
 
 
 def read_schema(path: Path | None) -> dict[str, object] | None:

@@ -8,6 +8,7 @@ from kvchat.sessions.chat.records import Message, Run, ToolCall
 from kvchat.sessions.chat.steps import Step, last_result, last_turn
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME
 from kvchat.tui.printable import one_line
+from kvchat.tui.render.tool_steps import call_text
 
 if TYPE_CHECKING:
     from kvchat.sessions.chat.tree import Tree
@@ -27,7 +28,7 @@ def turn_fields(tree: "Tree", reply: Message, is_stored: bool) -> dict[str, obje
 
 def describe_progress(message: Message) -> list[str]:
     """Lines for a terminal: the calls of a reply that has ended, or a call's failure."""
-    lines = [f"calls {call.name} {call.arguments}" for call in message.tool_calls]
+    lines = [f"calls {call_text(call, _SHOWN_CHARACTERS)}" for call in message.tool_calls]
     if message.role == "tool" and message.status == "failed":
         lines.append(f"  failed: {message.text}")
     return [one_line(line[:_SHOWN_CHARACTERS]) for line in lines]

@@ -11,6 +11,7 @@ from kvchat.tui.chat.paths import suggest_paths
 from kvchat.tui.commands.files import EXPORTS
 from kvchat.tui.commands.interface import THEMES
 from kvchat.tui.commands.settings import describe_preset, describe_value
+from kvchat.tui.commands.write import split_argument
 from kvchat.tui.widgets.menu import Suggestion
 
 
@@ -36,6 +37,11 @@ def export_targets(controller: ChatController, typed: str) -> list[Suggestion]:
         return suggest_paths(rest) if rest else []
     formats = {name: export.summary for name, export in EXPORTS.items()}
     return _among(formats, typed) or suggest_paths(typed)
+
+
+def write_targets(controller: ChatController, typed: str) -> list[Suggestion]:
+    path = split_argument(typed)[1]
+    return suggest_paths(path) if path else []
 
 
 def models(controller: ChatController, typed: str) -> list[Suggestion]:

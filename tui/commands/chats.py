@@ -8,6 +8,7 @@ from kvchat.backend.errors import KvchatError
 from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import UndoneImport
 from kvchat.tui.chat.controller import ChatController
+from kvchat.tui.commands.write import undo_write
 from kvchat.tui.wording import describe_import, describe_undone
 
 if TYPE_CHECKING:
@@ -87,24 +88,29 @@ def delete(controller: ChatController, argument: str) -> None:
 
 
 def undo(controller: ChatController, argument: str) -> None:
-    from kvchat.tui.undo import DeletedBranches, DeletedChats
+    from kvchat.tui.undo import DeletedBranches, DeletedChats, WrittenFiles
 
+    branches = DeletedBranches(controller.conversation)
+    chats = DeletedChats(controller.workspace)
+    last_deletion = max(branches.latest_number, chats.latest_number)
     if argument.lower() == "import":
         _choose_import_to_undo(controller)
     elif argument:
         raise KvchatError(f"Cannot undo {argument!r}.", "Type /undo or /undo import.")
-    elif branches := DeletedBranches(controller.conversation):
+    elif WrittenFiles(controller.workspace).latest_number > last_deletion:
+        undo_write(controller)
+    elif branches.latest_number > chats.latest_number:
         controller.require_idle()
         branches.undo()
         controller.chat.context_changed()
         controller.flash("The branch is back.")
-    elif chats := DeletedChats(controller.workspace):
+    elif chats:
         controller.open(chats.undo().chat.id)
         controller.flash("The chat is back.")
     else:
         raise KvchatError(
             "There is nothing to undo.",
-            "/undo brings back a deleted chat or branch, and /undo import takes back an import.",
+            "/undo takes back a /write or a deletion, and /undo import takes back an import.",
         )
 
 

@@ -4,10 +4,11 @@ import re
 
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.paths import suggest_mentions
-from kvchat.tui.commands.registry import COMMANDS
+from kvchat.tui.commands.prompts import describe_prompts
+from kvchat.tui.commands.registry import COMMANDS, prompt_names
 from kvchat.tui.widgets.menu import Suggestion
 
-_COMMAND = re.compile(r"/([a-z]*)(?: +(.*))?", re.IGNORECASE)
+_COMMAND = re.compile(r"/([^\s/]*)(?: +(.*))?")
 
 
 def suggest(controller: ChatController | None, before: str) -> list[Suggestion]:
@@ -15,17 +16,18 @@ def suggest(controller: ChatController | None, before: str) -> list[Suggestion]:
         return suggest_mentions(before)
     name, argument = typed[1].lower(), typed[2]
     if argument is None:
-        return _commands(name)
-    command = COMMANDS.get(name)
-    return (
-        list(command.suggest(controller, argument))
-        if controller and command and command.suggest
-        else []
-    )
+        found = _commands(name)
+        if controller:
+            own = [each for each in prompt_names(controller) if each.startswith(name)]
+            found += describe_prompts(controller, own, len(typed[1]) + 1)
+        # A name typed in full comes first, so that one Enter runs it.
+        return sorted(found, key=lambda each: each.text.strip() != f"/{name}")
+    if (command := COMMANDS.get(name)) is None:
+        return suggest_mentions(before)
+    return list(command.suggest(controller, argument)) if controller and command.suggest else []
 
 
 def _commands(start: str) -> list[Suggestion]:
-    """A name typed in full comes first, so that one Enter runs it."""
     matches = [command for name, command in COMMANDS.items() if name.startswith(start)]
     return [
         Suggestion(
@@ -36,5 +38,5 @@ def _commands(start: str) -> list[Suggestion]:
             eager=True,
             final=not command.needs_argument,
         )
-        for command in sorted(matches, key=lambda command: command.name != start)
+        for command in matches
     ]

@@ -1,10 +1,11 @@
 """Every slash command. Completion, the palette, /help and the manual all read this list."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from kvchat.backend.errors import KvchatError
+from kvchat.sessions.settings.prompts import prompt_files
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.commands import (
     arguments,
@@ -17,11 +18,14 @@ from kvchat.tui.commands import (
     reports,
     settings,
     tools,
+    write,
 )
+from kvchat.tui.commands.prompts import describe_prompts
 from kvchat.tui.widgets.menu import Suggestion
 
 # A second slash makes it a path, such as /usr/bin, which is a message like any other.
-_TYPED = re.compile(r"/([A-Za-z]+)(?:\s+(.*))?", re.DOTALL)
+_TYPED = re.compile(r"/([^\s/]+)(?:\s+(.*))?", re.DOTALL)
+_LIKE_A_COMMAND = re.compile(r"[a-z]+(?:-[a-z]+)*")
 
 
 class Command(NamedTuple):
@@ -56,6 +60,8 @@ def _show_help(controller: ChatController, argument: str) -> None:
         (title, [(command.usage, command.summary.replace("`", "")) for command in commands])
         for title, commands in GROUPS.items()
     ]
+    if own := describe_prompts(controller, prompt_names(controller)):
+        sections.append(("Your prompts", [(each.label, each.detail) for each in own]))
     interface.show_help(controller, sections)
 
 
@@ -85,6 +91,13 @@ GROUPS: dict[str, list[Command]] = {
             messages.copy,
             arguments.words("code"),
         ),
+        Command(
+            "write",
+            "[N] [PATH]",
+            "Write a code block to a file, after showing the difference",
+            write.write,
+            arguments.write_targets,
+        ),
         Command("label", "[TEXT]", "Label the last message, to find it in /tree", messages.label),
         Command(
             "attach",
@@ -107,7 +120,7 @@ GROUPS: dict[str, list[Command]] = {
         Command(
             "undo",
             "[import]",
-            "Bring back a deleted branch or chat, or take back an import",
+            "Take back the last /write or deletion, or an import",
             chats.undo,
             arguments.words("import"),
         ),
@@ -190,10 +203,18 @@ COMMANDS = {command.name: command for group in GROUPS.values() for command in gr
 _ALIASES = {"exit": "quit", "clear": "new", "search": "resume"}
 
 
-def parse(text: str) -> tuple[str, str] | None:
-    """The name and argument of a typed command, or None for a message."""
-    typed = _TYPED.fullmatch(text.rstrip())
-    return (typed[1].lower(), typed[2] or "") if typed else None
+def parse(text: str, prompts: Collection[str] = ()) -> tuple[str, str] | None:
+    """The name and argument of a typed command or prompt, or None for a message."""
+    if not (typed := _TYPED.fullmatch(text.rstrip())):
+        return None
+    name = typed[1].lower()
+    return (name, typed[2] or "") if name in prompts or _LIKE_A_COMMAND.fullmatch(name) else None
+
+
+def prompt_names(controller: ChatController | None) -> list[str]:
+    """The user's own prompts. A command keeps its name, so a file can never change what it does."""
+    files = prompt_files(controller.workspace.home) if controller else {}
+    return [name for name in files if _ALIASES.get(name, name) not in COMMANDS]
 
 
 def is_harmless(name: str, argument: str) -> bool:
@@ -204,12 +225,12 @@ def is_harmless(name: str, argument: str) -> bool:
     return not argument and _ALIASES.get(name, name) not in ("delete", "attach", "compact")
 
 
-def find(name: str) -> Command:
+def find(name: str, prompts: Collection[str] = ()) -> Command:
     if command := COMMANDS.get(_ALIASES.get(name, name)):
         return command
     from difflib import get_close_matches
 
-    close = get_close_matches(name, COMMANDS, n=1)
+    close = get_close_matches(name, [*COMMANDS, *prompts], n=1)
     hint = f"Did you mean /{close[0]}?" if close else "/help lists them."
     raise KvchatError(
         f"There is no command /{name}.", f"{hint} To send this as a message, start it with //."

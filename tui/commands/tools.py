@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 from kvchat.backend.errors import KvchatError
 from kvchat.sessions.chat.events import Listener
-from kvchat.sessions.chat.tools import Permission
 from kvchat.sessions.settings.chat_settings import NO_TOOLS
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.view_model import ChatViewModel
@@ -36,8 +35,10 @@ def ask_permission(controller: ChatController) -> None:
     chat = controller.chat
     pending, chat.permission = chat.permission, None
     if pending:
-        screen = PermissionScreen(pending.request)
-        controller.ask(screen, lambda answer: pending.answer(Permission(answer)), chat.stop)
+        screen = PermissionScreen(
+            pending.request, controller.cover_rows, controller.scroll_transcript
+        )
+        controller.ask(screen, pending.answer, chat.stop)
 
 
 def _list_sets(controller: ChatController, chat: ChatViewModel, listener: Listener) -> None:

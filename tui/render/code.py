@@ -73,7 +73,9 @@ def _lexer(language: str) -> "Lexer | None":
     from pygments.util import ClassNotFound
 
     try:
-        return get_lexer_by_name(language, stripnl=False, ensurenl=False)
+        return get_lexer_by_name(
+            "diff" if language == "patch" else language, stripnl=False, ensurenl=False
+        )
     except ClassNotFound:
         return None
 

@@ -13,7 +13,7 @@ def count_rows(run: Run, width: int, figures: bool = True) -> list[Row]:
     parts = _facts(run, " to first token")
     if width_of(joined(parts)) > width >= width_of(joined(_facts(run, " wait"))):
         parts = _facts(run, " wait")
-    rows = _packed(parts, width) if figures else []
+    rows = _packed(parts, width) if figures and parts else []
     if reason := run.counts.miss_reason:
         count = run.counts.reprocessed_tokens
         because = "reprocessed because" if figures else f"{format_count(count)} reprocessed because"
@@ -29,11 +29,14 @@ def format_speed(tokens_per_second: float) -> str:
 def _facts(run: Run, first_token: str) -> list[list[Span]]:
     counts = run.counts
     source = " from disk" if counts.cache_source == "disk" and counts.reused_tokens else ""
-    parts = [
-        _count(counts.reused_tokens, f"reused{source}", "reused"),
-        _count(counts.reprocessed_tokens, "reprocessed", "reprocessed"),
-        _count(counts.new_tokens, "new", "new"),
+    named = [
+        (counts.reused_tokens, f"reused{source}", "reused"),
+        (counts.reprocessed_tokens, "reprocessed", "reprocessed"),
+        (counts.new_tokens, "new", "new"),
     ]
+    parts = [_count(count, name, style) for count, name, style in named if count is not None]
+    if not parts and counts.prompt_tokens is not None:
+        parts.append(_count(counts.prompt_tokens, "in the prompt", "muted"))
     if run.ttft_ms is not None:
         parts.append([(format_seconds(run.ttft_ms / 1000) + first_token, "muted")])
     if run.tokens_per_second:
@@ -44,9 +47,7 @@ def _facts(run: Run, first_token: str) -> list[list[Span]]:
     return parts
 
 
-def _count(count: int | None, name: str, style: str) -> list[Span]:
-    if count is None:
-        return [(f"{name} {format_count(count)}", "muted")]
+def _count(count: int, name: str, style: str) -> list[Span]:
     return [(format_count(count), style if count else "muted"), (f" {name}", "muted")]
 
 

@@ -1,17 +1,19 @@
 """What the transcript lists, and how each entry looks."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Literal, NamedTuple, Self
 
 from kvchat.backend.units import format_seconds
-from kvchat.sessions.chat.records import Attachment, Message, describe_attachments, new_id
+from kvchat.sessions.chat.records import Attachment, Message, ToolCall, describe_attachments, new_id
 from kvchat.sessions.chat.tree import Tree
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.chrome import short_model_name
 from kvchat.tui.render.counts import count_rows
 from kvchat.tui.render.rows import BLANK, Row, Span, clip, plain, spread
+from kvchat.tui.render.tool_steps import call_rows, result_rows
 from kvchat.tui.wording import attachment_size, counted
 
 if TYPE_CHECKING:
@@ -26,12 +28,7 @@ _MOST_ATTACHMENTS = 4
 _FOLDED_ROWS = 4
 _THUMBNAIL_COLUMNS = 56
 _USUAL_STEP_REREAD = 256
-_RESULT_STATES = {
-    "streaming": ("running…", "accent"),
-    "done": ("result", "success"),
-    "failed": ("failed", "error"),
-    "interrupted": ("outcome unknown", "warning"),
-}
+_LEAST_THOUGHT_ROWS = 2
 _NOTE_BORDERS = {
     "error": (" ┃ ", "error"),
     "notice": (" ┃ ", "literal"),
@@ -50,6 +47,10 @@ class MessageEntry(NamedTuple):
     # The model that wrote it, if the chat has several.
     model: str = ""
     shows_counts: bool = True
+    # For a result: the call that it answers, which is drawn above it.
+    call: ToolCall | None = None
+    # The calls to draw at its end, where those are not simply the message's own.
+    unanswered: tuple[ToolCall, ...] | None = None
 
     @classmethod
     def in_tree(cls, tree: Tree, message: Message, last: bool, streaming: bool = False) -> Self:
@@ -64,6 +65,16 @@ class MessageEntry(NamedTuple):
     def text(self) -> str:
         return self.message.text
 
+    @property
+    def is_bare_step(self) -> bool:
+        """Whether it is a reply of nothing but calls, each of which is drawn with its result."""
+        message = self.message
+        has_title = self.siblings > 1 or message.label or self.model
+        has_words = message.text.strip() or message.reasoning.strip()
+        return (
+            message.role == "assistant" and self.unanswered == () and not (has_title or has_words)
+        )
+
 
 @dataclass(frozen=True, slots=True)
 class Note:
@@ -76,6 +87,25 @@ class Note:
 
 
 Entry = MessageEntry | Note
+
+
+def with_calls_at_results(entries: Sequence[Entry]) -> list[Entry]:
+    """Move each tool call to the entry of its result. Calls that have none come after the last."""
+    paired: list[Entry] = []
+    waiting: list[ToolCall] = []
+    for entry in entries:
+        if not isinstance(entry, MessageEntry) or entry.message.role != "tool":
+            waiting = list(entry.message.tool_calls) if isinstance(entry, MessageEntry) else []
+        elif waiting and isinstance(above := paired[-1], MessageEntry):
+            # An imported result may name no call, and then answers the next one.
+            wanted = entry.message.tool_call_id
+            call = next((each for each in waiting if not wanted or each.id == wanted), None)
+            if call:
+                waiting.remove(call)
+            paired[-1] = above._replace(unanswered=())
+            entry = entry._replace(call=call, unanswered=tuple(waiting))
+        paired.append(entry)
+    return paired
 
 
 def has_several_models(tree: Tree, writing: str | None = None) -> bool:
@@ -95,18 +125,24 @@ class EntryRenderer:
         self._width = max(width - LEFT - RIGHT, 8)
         self._stream: tuple[str, MarkdownStream] | None = None
 
-    def rows(self, entry: Entry, unfolded: bool = False, source: bool = False) -> list[Row]:
+    def rows(
+        self, entry: Entry, unfolded: bool = False, source: bool = False, free_rows: int = 0
+    ) -> list[Row]:
+        """Reasoning that is being written takes as much as keeps the entry within `free_rows`."""
         if isinstance(entry, Note):
             border = _NOTE_BORDERS.get(entry.kind)
             rows = self._note(entry)
         else:
             role = entry.message.role
             border = {"user": (" ┃ ", "primary"), "assistant": None}.get(role, (" │ ", "faint"))
-            rows = self._message(entry, unfolded, source)
+            rows = self._message(entry, unfolded, source, free_rows)
         prefix = border or (" " * LEFT, "")
         if isinstance(entry, MessageEntry) and entry.message.role == "tool":
-            # A result hangs from the call above it.
+            # The calls of one step follow their reply, and each other, without a gap.
             return [row.behind((" " * LEFT, "")) for row in rows]
+        if not rows:
+            # The gap is the only place for the cursor to show.
+            return [BLANK.behind(prefix)]
         return [BLANK, *(row.behind(prefix) for row in rows)]
 
     def _note(self, note: Note) -> list[Row]:
@@ -121,18 +157,20 @@ class EntryRenderer:
             rows += plain(note.detail, self._width, "" if note.kind == "error" else "muted")
         return rows
 
-    def _message(self, shown: MessageEntry, unfolded: bool, source: bool) -> list[Row]:
+    def _message(
+        self, shown: MessageEntry, unfolded: bool, source: bool, free_rows: int
+    ) -> list[Row]:
         message = shown.message
         if message.role == "tool":
             return self._result(shown, unfolded or source)
-        rows = [*self._title(shown), *self._reasoning(shown, unfolded)]
+        rows = self._title(shown)
+        # One row goes to the gap above the entry, and one to the reasoning's heading.
+        rows += self._reasoning(
+            shown, unfolded, max(free_rows - len(rows) - 2, _LEAST_THOUGHT_ROWS)
+        )
         rows += self._source(message.text) if source else self._body(shown, unfolded)
         rows += self._attachments(message, unfolded)
-        for call in message.tool_calls:
-            name = (f"{'▾' if unfolded else '▸'} calls {one_line(call.name)} ", "accent fold")
-            brief = "" if unfolded else one_line(call.arguments[: self._width])
-            rows.append(self._line([name, (brief, "muted fold")]))
-            rows += plain(call.arguments, self._width, "muted") if unfolded else []
+        rows += self._unanswered_calls(shown, unfolded)
         if message.run and not shown.streaming and (unfolded or not _is_routine_step(message)):
             rows += count_rows(message.run, self._width, shown.shows_counts)
         if ending := _ending(shown):
@@ -168,22 +206,20 @@ class EntryRenderer:
         return [title, *thumbnail(file.image, columns, columns // 4)]
 
     def _result(self, shown: MessageEntry, unfolded: bool) -> list[Row]:
-        """One line, until it is unfolded."""
-        message, text = shown.message, shown.text.strip("\r\n")
-        state, style = _RESULT_STATES[message.status]
-        spans = [(f"{'▾' if unfolded else '▸'} {state}", f"{style} fold")]
-        is_whole = len(f"▸ {state} · {text}") <= self._width and "\n" not in text
-        size = "" if is_whole else _amount(text)
-        brief = "" if unfolded else one_line(text[: self._width * 2])
-        spans.append((f"{size}{' · ' if brief else ''}{brief}", "muted fold"))
+        message = shown.message
         rows = self._title(shown) if shown.siblings > 1 or message.label else []
-        rows.append(self._line(spans))
-        if unfolded and text:
-            rows += [row.behind(("│ ", "faint")) for row in plain(text, self._width - 2, "muted")]
+        if shown.call:
+            rows += call_rows(shown.call, self._width, unfolded)
+        rows += result_rows(message, self._width, unfolded)
         rows += self._attachments(message, unfolded)
+        rows += self._unanswered_calls(shown, unfolded)
         if shown.last and message.status != "streaming":
             rows.append(self._line([("no answer yet · /continue goes on from here", "warning")]))
         return rows
+
+    def _unanswered_calls(self, shown: MessageEntry, unfolded: bool) -> list[Row]:
+        calls = shown.message.tool_calls if shown.unanswered is None else shown.unanswered
+        return [row for call in calls for row in call_rows(call, self._width, unfolded)]
 
     def _title(self, shown: MessageEntry) -> list[Row]:
         message = shown.message
@@ -207,7 +243,7 @@ class EntryRenderer:
             right = [("‹ ", "primary previous"), place, (" ›", "primary next")]
         return [Row(spread(left, right, self._width), joint=None)]
 
-    def _reasoning(self, shown: MessageEntry, unfolded: bool) -> list[Row]:
+    def _reasoning(self, shown: MessageEntry, unfolded: bool, live_rows: int) -> list[Row]:
         message = shown.message
         if not (reasoning := message.reasoning.strip()):
             return []
@@ -219,10 +255,14 @@ class EntryRenderer:
             )
         rows: list[Row] = []
         if unfolded or thinking:
-            lines = reasoning.split("\n") if unfolded else reasoning.rsplit("\n", 2)[-2:]
+            lines = (
+                reasoning.split("\n")
+                if unfolded
+                else reasoning.rsplit("\n", live_rows)[-live_rows:]
+            )
             rows = [row for line in lines for row in _thought(line, self._width)]
         heading = self._line([(f"{'▾' if unfolded else '▸'} {title}", "muted fold")])
-        return [heading, *(rows if unfolded else rows[-2:])]
+        return [heading, *(rows if unfolded else rows[-live_rows:])]
 
     def _body(self, shown: MessageEntry, unfolded: bool) -> list[Row]:
         text, role = shown.text, shown.message.role

@@ -9,6 +9,7 @@ from textwrap import indent
 
 from markdown_it.token import Token
 
+from kvchat.sessions.markup.code_blocks import find_code_blocks
 from kvchat.sessions.markup.formulas import formula_text, stands_alone
 from kvchat.sessions.markup.parser import reply_parser
 from kvchat.tui.printable import printable
@@ -55,9 +56,7 @@ def markdown_rows(text: str, width: int) -> list[Row]:
 
 def code_blocks(text: str) -> list[str]:
     """The code of each block, as the model wrote it."""
-    tokens = reply_parser().parse(text)
-    kinds = ("fence", "code_block")
-    return [token.content.removesuffix("\n") for token in tokens if token.type in kinds]
+    return [block.code.removesuffix("\n") for block in find_code_blocks(text)]
 
 
 class MarkdownStream:

@@ -237,11 +237,6 @@ def _words(meter: MeterState, width: int, style: BarStyle) -> tuple[Span, ...]:
         state = with_speed if width_of([*legend, *with_speed]) + 2 <= width else state
     if width_of([*legend, *state]) + 2 > width:
         legend = _legend(meter, None)
-    counts = meter.counts
-    if width_of([*legend, *state]) + 2 > width and counts and counts.reused_tokens is None:
-        # Three unknowns would push out the one count that there is.
-        generated = [("  generated", "generated"), (f" {format_count(meter.generated)}", "")]
-        legend = [("reused", "reused"), (" unknown", "muted"), *generated]
     return spread(legend, state, width)
 
 
@@ -266,6 +261,8 @@ def _legend(meter: MeterState, style: BarStyle | None) -> list[Span]:
     ]
     parts = []
     for kind, count in named:
+        if count is None:
+            continue
         name = [(f"{style.mark(kind)} ", kind), (kind, "muted")] if style else [(kind, kind)]
         parts.append([*name, (f" {format_count(count)}", "" if count else "muted")])
     return joined(parts, ("  ", ""))

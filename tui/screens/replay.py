@@ -12,7 +12,6 @@ from textual.content import Content
 
 from kvchat.backend.errors import Cancelled, KvchatError
 from kvchat.backend.events import Delta, Notice
-from kvchat.backend.units import format_count
 from kvchat.sessions.chat.events import Event, Replayed
 from kvchat.sessions.chat.records import Message, Run
 from kvchat.sessions.settings.chat_settings import ChatSettings
@@ -20,7 +19,7 @@ from kvchat.tui.printable import one_line
 from kvchat.tui.render.progress import describe
 from kvchat.tui.screens.diff import diff_content
 from kvchat.tui.screens.kit import message_text
-from kvchat.tui.screens.kit.formatting import bar, beside, wrap
+from kvchat.tui.screens.kit.formatting import bar, beside, count_cell, wrap
 from kvchat.tui.screens.kit.keys import CLOSE, MOVES, PREVIEW
 from kvchat.tui.screens.kit.lines import Pager, RowList
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
@@ -168,7 +167,7 @@ class ReplayScreen(Overlay[None]):
         counts = (turn.reply.run or Run()).counts
         figures = (counts.reused_tokens, counts.reprocessed_tokens, counts.new_tokens)
         cells = zip(figures, _COLUMNS, strict=True)
-        right = "".join(format_count(figure).rjust(size) for figure, (_, size) in cells)
+        right = "".join(count_cell(figure).rjust(size) for figure, (_, size) in cells)
         verdict = ("= identical", "$success") if turn.identical else ("≠ different", "$warning")
         question = message_text.gist(turn.question, width)
         left = Content.assemble((f"{index + 1:>4}  ", "dim"), verdict, "  ", question)

@@ -9,12 +9,13 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
 
-from kvchat.backend.units import format_count, format_seconds
+from kvchat.backend.units import format_seconds
 from kvchat.sessions.chat.records import Message, Run
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.counts import format_speed
 from kvchat.tui.screens import plots
 from kvchat.tui.screens.kit import message_text
+from kvchat.tui.screens.kit.formatting import count_cell
 from kvchat.tui.screens.kit.keys import CLOSE, MOVES, STATS
 from kvchat.tui.screens.kit.lines import Pager, RowList
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
@@ -68,7 +69,7 @@ def series_of(turns: Sequence[TurnFigures]) -> list[Series]:
     waited_for = max(filter(None, [*reprocessed, *new]), default=0)
     seconds = [turn.seconds for turn in turns]
     known = [each for each in seconds if each is not None]
-    median = f"median {format_seconds(statistics.median(known))}" if known else "unknown"
+    median = f"median {format_seconds(statistics.median(known))}" if known else ""
     slowest = max(known, default=0)
     return [
         _tokens("reused", "$success", reused, max(filter(None, reused), default=0)),
@@ -93,7 +94,7 @@ def summary_of(turns: Sequence[TurnFigures]) -> str:
 
 def _tokens(name: str, style: str, values: list[int | None], top: int) -> Series:
     known = [value for value in values if value is not None]
-    total = f"{sum(known):,} in all" if known else "unknown"
+    total = f"{sum(known):,} in all" if known else ""
     return Series(name, style, values, total, top, f"{top:,}")
 
 
@@ -104,7 +105,12 @@ class StatsScreen(Overlay[None]):
     def __init__(self, conversation: "Conversation") -> None:
         super().__init__()
         self._turns = turns_of(conversation.path())
-        self._series = series_of(self._turns)
+        series = series_of(self._turns)
+        self._misses = [index for index, tokens in enumerate(series[1].values) if tokens]
+        # A figure that no turn reports gets neither a chart nor a column.
+        self._series = [each for each in series if each.total]
+        names = {"reply", *(each.name for each in self._series)}
+        self._column_widths = {name: size for name, size in _COLUMNS if name in names}
         self._chat_title = one_line(conversation.chat.title)
         self._heading = Heading()
         self._charts = Pager(self._chart_lines, classes="charts")
@@ -133,10 +139,10 @@ class StatsScreen(Overlay[None]):
         self._details.redraw()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return action != "next_miss" or any(self._series[1].values)
+        return action != "next_miss" or bool(self._misses)
 
     def action_next_miss(self) -> None:
-        misses = [index for index, tokens in enumerate(self._series[1].values) if tokens]
+        misses = self._misses
         self._rows.select(next((at for at in misses if at > self._rows.cursor), misses[0]))
 
     @property
@@ -157,26 +163,27 @@ class StatsScreen(Overlay[None]):
     def _column_lines(self, width: int) -> Iterator[Content]:
         """A pointer to the selected turn's column, and the headings of the table."""
         cell = plots.column_of(self._rows.cursor, len(self._turns), _plot_width(width))
-        yield Content.styled(" " * (_LABEL_WIDTH + _SCALE_WIDTH + cell) + "▲", "bold")
-        headings = "".join(name.rjust(size) for name, size in _COLUMNS)
+        pointer = " " * (_LABEL_WIDTH + _SCALE_WIDTH + cell) + "▲"
+        yield Content.styled(pointer if self._series else "", "bold")
+        headings = "".join(name.rjust(size) for name, size in self._column_widths.items())
         yield Content.styled(f"  {headings}  message", "bold")
 
     def _draw_row(self, index: int, width: int) -> Content:
         turn = self._turns[index]
         counts = turn.run.counts
-        cells = [
-            (f"{index + 1:,}", "dim"),
-            (format_count(counts.reused_tokens), ""),
-            (
-                format_count(counts.reprocessed_tokens),
+        cells = {
+            "reply": (f"{index + 1:,}", "dim"),
+            "reused": (count_cell(counts.reused_tokens), ""),
+            "reprocessed": (
+                count_cell(counts.reprocessed_tokens),
                 "$error" if counts.reprocessed_tokens else "",
             ),
-            (format_count(counts.new_tokens), ""),
-            ("unknown" if turn.seconds is None else format_seconds(turn.seconds), ""),
-        ]
+            "new": (count_cell(counts.new_tokens), ""),
+            "first token": ("" if turn.seconds is None else format_seconds(turn.seconds), ""),
+        }
         figures = [
-            (text.rjust(size), "dim" if text == "unknown" else style)
-            for (text, style), (_, size) in zip(cells, _COLUMNS, strict=True)
+            (cells[name][0].rjust(size), cells[name][1])
+            for name, size in self._column_widths.items()
         ]
         return Content.assemble(*figures, "  ", message_text.gist(turn.question, width))
 

@@ -9,7 +9,7 @@ from textual.message import Message as TextualMessage
 
 from kvchat.sessions.chat.records import Message
 from kvchat.tui.keys import MESSAGE_KEYS
-from kvchat.tui.render.entries import Entry, MessageEntry
+from kvchat.tui.render.entries import Entry, MessageEntry, with_calls_at_results
 from kvchat.tui.render.rows import Row, clip, width_of
 from kvchat.tui.widgets.lines import Lines
 from kvchat.tui.widgets.selection import Point, Selection
@@ -57,7 +57,7 @@ class Transcript(Lines, can_focus=True):
     def show(self, entries: Sequence[Entry]) -> None:
         if [each.id for each in entries] != [each.id for each in self._view.entries]:
             self._selection = self._pressed = None
-        self._view.set_entries(entries)
+        self._view.set_entries(with_calls_at_results(entries))
         if self._cursor and self.current is None:
             self.point_at(None)
         self._redraw()
@@ -184,7 +184,11 @@ class Transcript(Lines, can_focus=True):
 
     def _next_message(self, index: int, step: int) -> int | None:
         others = range(index + step, len(self._view.entries) if step > 0 else -1, step)
-        return next((other for other in others if self._message_at(other)), None)
+        return next((other for other in others if self._takes_cursor(other)), None)
+
+    def _takes_cursor(self, index: int) -> bool:
+        entry = self._view.entries[index]
+        return isinstance(entry, MessageEntry) and not entry.is_bare_step
 
     def _redraw(self) -> None:
         if not self.size.area:

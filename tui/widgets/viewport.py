@@ -5,7 +5,7 @@ from itertools import islice
 
 from textual.cache import LRUCache
 
-from kvchat.tui.render.entries import Entry, EntryRenderer, estimate_height
+from kvchat.tui.render.entries import Entry, EntryRenderer, MessageEntry, estimate_height
 from kvchat.tui.render.rows import Row
 
 # An entry's index and a row within it. A line number would shift as estimated heights are measured.
@@ -29,6 +29,9 @@ class Viewport:
         self._estimates: list[int] | None = None
 
     def resize(self, width: int, height: int) -> None:
+        if height != self.height and self.entries:
+            # Its live reasoning depends on the height.
+            self._cache.discard(self.entries[-1].id)
         self.height = height
         if width != self._width:
             if self.top:
@@ -68,7 +71,7 @@ class Viewport:
         cached = self._cache.get(entry.id)
         if cached is None or cached[0] != entry:
             unfolded, source = entry.id in self._unfolded, entry.id in self._as_source
-            cached = (entry, self._renderer.rows(entry, unfolded, source))
+            cached = (entry, self._renderer.rows(entry, unfolded, source, self._free_rows(index)))
             self._cache.discard(entry.id)
             self._cache[entry.id] = cached
         return cached[1]
@@ -117,6 +120,14 @@ class Viewport:
                 self.top = (index, int(max(lines, 0) / height * len(self.rows(index))))
                 return
             lines -= height
+
+    def _free_rows(self, index: int) -> int:
+        """The rows that a streaming reply can take while what it answers stays in view."""
+        entry = self.entries[index]
+        if not (isinstance(entry, MessageEntry) and entry.streaming):
+            return 0
+        above = len(self.rows(index - 1)) if index else 0
+        return self.height - min(above, self.height // 3)
 
     def _heights(self) -> list[int]:
         if self._estimates is None:

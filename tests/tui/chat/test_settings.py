@@ -68,9 +68,9 @@ async def test_only_a_noticeable_re_read_is_asked_about(start):
 async def test_the_counts_can_be_hidden_for_good(start, home):
     async with start() as app:
         await app.say("Hi")
-        await app.see("Reply 1.\n\n   reused unknown · ")
+        await app.see("Reply 1.\n\n   100 in the prompt · ")
         await app.enter("/counts")
-        await app.until(lambda: "reused unknown · " not in app.text)
+        await app.until(lambda: "in the prompt" not in app.text)
     assert not load_config(home).ui.counts
 
 

@@ -30,7 +30,7 @@ async def test_tools_are_chosen_asked_about_and_folded(start, server):
             await app.until(lambda: len(server.requests) > answered)  # noqa: B023
             await app.see("Run read_file, from files?", 'path: "a.txt"')
             await app.press(key)
-        await app.see("Reply 5.", "▸ failed", "▸ result", "[/bold] ␛[2J tide")
+        await app.see("Reply 5.", "▸ read_file  path: a.txt\n     └ ", "[/bold] ␛[2J tide")
         await app.rest()
         await app.enter("/tree")
         await app.see("▸ 4 steps: read_file ×4")
@@ -51,6 +51,26 @@ async def test_tools_are_chosen_asked_about_and_folded(start, server):
         await app.see("The chat will be read again")
         await app.press("1")
         await app.see("Tools are off.")
+
+
+async def test_a_refusal_carries_a_message_and_a_whole_set_can_be_allowed(start, server):
+    async with start() as app:
+        await app.say("/tools files")
+        server.say("Filler.\n\n" * 20 + "I will look.", *calls(READ, READ, ("list_files", {})))
+        await app.enter("Read it")
+        await app.see("Run read_file")
+        rows = app.transcript.region
+        await app.until(lambda: app.transcript.region.bottom == 24 - 8)
+        assert rows.height >= 11 and "I will look." in app.transcript.text
+        await app.press("4", *"try 2", "enter")
+        await app.until(lambda: len(app.path) == 3 and "Run it once" in app.text)
+        await app.press("5")
+        await app.see("Reply 2.", "▸ list_files")
+        results = [text for role, text in server.last_prompt if role == "tool"]
+        assert results[0].endswith("said: try 2")
+        assert "tide" in results[1] and "a.txt" in results[2]
+        await app.press("x")
+        assert app.editor.text == "x"
 
 
 async def test_typing_cannot_answer_the_question_and_escape_stops_the_turn(start, server):

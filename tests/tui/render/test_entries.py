@@ -1,6 +1,6 @@
 from kvchat.backend.events import Counts
 from kvchat.sessions.chat.records import Attachment, Message, Run, ToolCall
-from kvchat.tui.render.entries import EntryRenderer, MessageEntry
+from kvchat.tui.render.entries import EntryRenderer, MessageEntry, with_calls_at_results
 from kvchat.tui.widgets.selection import Selection
 from kvchat.tui.widgets.viewport import Viewport
 
@@ -34,10 +34,8 @@ def test_a_reply_keeps_its_counts_and_the_reason_for_a_miss():
     ]
 
 
-def test_counts_that_were_not_reported_are_unknown():
-    assert drawn("assistant", "Yes.", run=Run(ttft_ms=50))[2] == (
-        "   reused unknown · reprocessed unknown · new unknown · 50 ms to first token"
-    )
+def test_counts_that_were_not_reported_are_left_out():
+    assert drawn("assistant", "Yes.", run=Run(ttft_ms=50))[2] == "   50 ms to first token"
 
 
 def test_reasoning_is_folded_with_its_time():
@@ -52,11 +50,47 @@ def test_an_interrupted_reply_offers_to_continue():
 
 def test_tool_calls_show_and_huge_results_fold():
     calls = (ToolCall("1", "read", '{"path": "a"}'),)
-    assert drawn("assistant", "", tool_calls=calls) == ['   ▸ calls read {"path": "a"}']
+    assert drawn("assistant", "", tool_calls=calls) == ["   ▸ read  path: a"]
     result = MessageEntry(Message("id", None, "tool", "line\n" * 50_000))
-    (row,) = EntryRenderer(80).rows(result)
-    assert row.text.startswith("   ▸ result · 50,000 lines · line line")
-    assert drawn("tool", "a\nb", unfolded=True) == ["   │ a", "   │ b"]
+    rows = [row.text.strip() for row in EntryRenderer(80).rows(result)]
+    assert rows == ["└ line", "line", "… 49,998 more lines"]
+    assert drawn("tool", "a\nb\nc\nd", unfolded=True) == ["       b", "       c", "       d"]
+
+
+def test_each_result_is_drawn_below_its_own_call_and_diffs_are_coloured():
+    calls = (
+        ToolCall("1", "diff", '{"paths": ["a", "b"]}'),
+        ToolCall("2", "edit", '{"path": "a", "old_text": "x", "new_text": "y"}'),
+        ToolCall("3", "wait", '{"unfinished'),
+    )
+    messages = [
+        Message("a", None, "assistant", "", tool_calls=calls),
+        Message("b", "a", "tool", "- a list\n@@ -1 +1 @@\n-old\n+new", tool_call_id="1"),
+        Message("c", "b", "tool", "No such file.", tool_call_id="2", status="failed"),
+    ]
+    entries = with_calls_at_results([MessageEntry(each) for each in messages])
+    rows = [row for entry in entries for row in EntryRenderer(80).rows(entry)]
+    assert [row.text[3:] for row in rows] == [
+        "",
+        *("▸ diff  paths: a, b", "  └ - a list", "    @@ -1 +1 @@", "    -old", "    +new"),
+        *("▸ edit  path: a", "  │ -x", "  │ +y", "  └ failed · No such file."),
+        '▸ wait  {"unfinished',
+    ]
+    colours = {text: style.split()[0] for row in rows for text, style in row.spans if style}
+    assert colours["-old"] == colours["-x"] == "error" != colours["- a list"]
+    assert colours["+new"] == colours["+y"] == "success"
+
+
+def test_live_reasoning_fills_the_screen_and_keeps_the_question_in_view():
+    thought = "\n".join(f"step {n}" for n in range(100))
+    reply = Message("b", "a", "assistant", "", reasoning=thought, status="streaming")
+    view = Viewport()
+    question = MessageEntry(Message("a", None, "user", "Why?"))
+    view.set_entries([question, MessageEntry(reply, streaming=True)])
+    for height in (17, 43):
+        view.resize(80, height)
+        text = "\n".join(row.text for _, row in view.visible())
+        assert "Why?" in text and text.endswith("step 99") and text.count("step") == height - 5
 
 
 def viewport_of(*texts, role="assistant", width=40, height=10):

@@ -43,9 +43,9 @@ def test_after_a_reply_it_says_that_the_chat_is_saved():
     assert bar.endswith("4.4k/8k") and words.endswith("● saved")
 
 
-def test_what_a_server_does_not_report_is_unknown_not_zero():
+def test_what_a_server_does_not_report_is_left_out():
     words = meter(Reading(Counts(), 0, None))[1]
-    assert words.count("unknown") == 3 and " 0" not in words
+    assert words.strip() == "reading"
 
 
 def test_background_work_is_named_as_such():

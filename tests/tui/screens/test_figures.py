@@ -41,7 +41,7 @@ async def test_stats(workspace):
             " median 0.2 s             │ ?  ▁▁▁ ███ ▁▁▁",
             "                                       ▲",
             "   reply   reused  reprocessed      new  first token  message",
-            "       1  unknown      unknown  unknown      unknown  Ask 0",
+            "       1                                              Ask 0",
             "       2      100            0       20        0.2 s  Ask 1",
             "       3        0          400       20        9.0 s  Ask 2",
             " ›     4      100            0       20        0.2 s  Ask 3",

@@ -7,11 +7,18 @@ from collections.abc import Iterator, Sequence
 from textual.content import Content
 
 from kvchat.tui.printable import one_line, printable
+from kvchat.tui.render import rows
 
 MATCH = "bold underline $warning"
 
 # Text is wrapped a piece at a time, so that a megabyte without a line break opens at once.
 _PIECE = re.compile(r"[^\n]{0,2000}(?:\n|\Z)|[^\n]{1,2000} |[^\n]{2000}")
+_SPAN_STYLES = {
+    "muted": "dim",
+    "faint": "dim",
+    "bold": "bold",
+    **{name: f"${name}" for name in ("success", "error", "primary")},
+}
 _AGES = ((60, 1, "s"), (3600, 60, "min"), (86400, 3600, "h"), (7 * 86400, 86400, "d"))
 
 
@@ -35,6 +42,17 @@ def wrap(
             yield from marked(line, words, style).wrap(max(width, 2)) if line else [Content()]
 
 
+def wrap_spans(spans: Sequence[rows.Span], width: int) -> Iterator[Content]:
+    """One line of a transcript's spans, broken at `width` with every space kept."""
+    shown = [(printable(text).replace("\n", "␤").expandtabs(4), style) for text, style in spans]
+    first, *rest = rows.wrap(shown, width, words=False)
+    # The mark tells a row that goes on from a line of its own.
+    if rest:
+        rest = rows.wrap([span for row in rest for span in row.spans], width - 2, words=False)
+    for row in (first, *(row.behind(("↪ ", "muted")) for row in rest)):
+        yield Content.assemble(*((text, _SPAN_STYLES.get(name, "")) for text, name in row.spans))
+
+
 def first_match(text: str, words: Sequence[str]) -> int:
     """Where the first of the search's words stands in `text`, or 0."""
     found = re.search("|".join(map(re.escape, words)), text, re.IGNORECASE) if words else None
@@ -54,6 +72,11 @@ def beside(left: Content, right: Content, width: int) -> Content:
     """`right` at the right edge, and `left` cut to what remains."""
     room = max(width - right.cell_length - 2, 0) if right else width
     return left.truncate(room, ellipsis=True, pad=True) + ("  " + right if right else right)
+
+
+def count_cell(count: int | None) -> str:
+    """A count for a table. The cell stays empty if the server did not report it."""
+    return "" if count is None else f"{count:,}"
 
 
 def age(moment: float, now: float | None = None) -> str:
