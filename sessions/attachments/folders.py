@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from kvchat.sessions.attachments.ignore_files import IgnoreFiles
 from kvchat.sessions.attachments.secrets import holds_secret, is_secret_name
+from kvchat.sessions.attachments.sources import Folder
 
 # The parts of a glob that are still to be matched. With none left, all below is wanted.
 Pattern = tuple[str, ...]
@@ -29,6 +30,8 @@ class Entry(NamedTuple):
     relative: str
     # Why the model may not see it.
     left_out: str | None = None
+    # For an attachment: the folder, by its resolved path, or the glob that it was found in.
+    found_in: Folder | None = None
 
 
 class LeftOut(NamedTuple):

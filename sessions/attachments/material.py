@@ -25,6 +25,7 @@ from kvchat.sessions.attachments.folders import (
     walk,
 )
 from kvchat.sessions.attachments.images import IMAGE_SUFFIXES
+from kvchat.sessions.attachments.origins import origin_of, with_origin
 from kvchat.sessions.attachments.sources import (
     Address,
     File,
@@ -140,10 +141,11 @@ def gather(items: Iterable[Attachment | str | os.PathLike[str]]) -> tuple[Attach
 
 def _read_file(file: File) -> Material:
     name, path = source_name(file), os.path.realpath(file.path)
+    origin = origin_of(Path(path), lines=file.lines)
     if file.lines:
         part = read_lines(file.path, name, file.lines)
-        return Material(name, (part,), paths=(f"{path}:{file.lines}",))
-    parts = read_parts(file.path, name)
+        return Material(name, with_origin([part], origin), paths=(f"{path}:{file.lines}",))
+    parts = with_origin(read_parts(file.path, name), origin)
     return Material(name, parts, paths=(path,) * len(parts))
 
 
@@ -165,7 +167,7 @@ def _read_entries(name: str, entries: Sequence[Entry], images: Container[str]) -
     """`images` names the entries that may be images. Any other image counts as binary."""
     attachments, paths, left_out, size = [], [], [], 0
     for entry in entries:
-        read = entry.left_out or _read_entry(entry.path, entry.relative, entry.relative in images)
+        read = entry.left_out or _read_entry(entry, entry.relative in images)
         if isinstance(read, str):
             left_out.append(LeftOut(entry.relative, read))
             continue
@@ -185,7 +187,8 @@ def list_folder(folder: Folder) -> list[Entry]:
     """Its entries, each under the name that the model is told."""
     prefix = f"{shown_name(folder.path)}/".removeprefix("./")
     found = walk(folder.path, folder.pattern)
-    named = (entry._replace(relative=prefix + entry.relative) for entry in found)
+    found_in = folder._replace(path=folder.path.resolve())
+    named = (entry._replace(relative=prefix + entry.relative, found_in=found_in) for entry in found)
     return _within_limits(source_name(folder), named)
 
 
@@ -198,9 +201,10 @@ def _expanded_entries(paths: Sequence[str]) -> Iterator[Entry]:
         rule = FolderRule(top)
         for typed, path in absolute.items():
             below_top = path.relative_to(top)
+            found_in = Folder(rule.root, below_top.parts)
             for entry in rule.walk(rule.root / below_top):
                 name = shown_name(typed) + entry.relative.removeprefix(below_top.as_posix())
-                yield entry._replace(relative=name.removeprefix("./"))
+                yield entry._replace(relative=name.removeprefix("./"), found_in=found_in)
 
 
 def _within_limits(name: str, found: Iterable[Entry]) -> list[Entry]:
@@ -219,10 +223,11 @@ def _within_limits(name: str, found: Iterable[Entry]) -> list[Entry]:
     return entries
 
 
-def _read_entry(path: Path, name: str, images: bool) -> tuple[Attachment, ...] | str:
+def _read_entry(entry: Entry, images: bool) -> tuple[Attachment, ...] | str:
     """The file's attachments, or why it is left out."""
+    origin = origin_of(entry.path, entry.found_in)
     try:
-        parts = read_parts(path, name, images=images)
+        parts = read_parts(entry.path, entry.relative, images=images)
     except InputError as error:
         return error.reason if isinstance(error, Unattachable) else "unreadable"
-    return reason_in_text(parts[0].text) or parts
+    return reason_in_text(parts[0].text) or with_origin(parts, origin)

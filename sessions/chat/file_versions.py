@@ -36,23 +36,39 @@ class FileVersions:
         return list(self._latest.values())
 
     def _add(self, file: Attachment) -> None:
+        namesake = self._keys_by_name.get(file.name)
         key = self._keys_by_name[file.name] = self._key(file)
+        if file.origin and isinstance(namesake, Attachment):
+            # Imports and older releases stored no origin, so the local file takes that one's place.
+            self._remove(namesake)
         if file.change == "diff":
             self.outdated.append(file)
             if key in self._latest:
                 self._latest[key] = whole_version(file)
             return
-        if replaced := self._last_whole.pop(key, None):
-            self.outdated.append(replaced)
+        if file.origin and not file.origin.tile:
+            # The image's new version may have fewer tiles.
+            tile = 1
+            while self._remove((file.origin.key, tile)):
+                tile += 1
         if file.change == "deletion":
-            self._latest.pop(key, None)
-        else:
-            self._latest[key] = whole_version(file)
-            self._last_whole[key] = file
+            self._remove(key)
+            return
+        if replaced := self._last_whole.get(key):
+            self.outdated.append(replaced)
+        self._latest[key] = whole_version(file)
+        self._last_whole[key] = file
+
+    def _remove(self, key: Hashable) -> bool:
+        """Returns whether there was such a file."""
+        if was_there := key in self._latest:
+            del self._latest[key]
+            self.outdated.append(self._last_whole.pop(key))
+        return was_there
 
     def _key(self, file: Attachment) -> Hashable:
         if file.origin:
-            return file.origin.key
+            return file.origin.key, file.origin.tile
         # An imported chat has no origins, so there a change belongs to the last file of its name.
         # Without a change, a name says nothing: two outputs of one command are both kept.
         return self._keys_by_name.get(file.name, file) if file.change else file

@@ -49,11 +49,19 @@ class Origin:
     lines: str | None = None
     # The file's size, times and inode just before it was read. None if they cannot show a change.
     stamp: str | None = None
+    # Where the file was when the chat first got it, if its folder has moved since.
+    first_location: str | None = None
+    # Which tile of a tall image this is, from 0.
+    tile: int = 0
+
+    @property
+    def location(self) -> str:
+        return f"{self.base.rstrip(os.sep)}{os.sep}{self.path}"
 
     @property
     def key(self) -> tuple[str, str | None]:
         """The same for every version of one attached file."""
-        return os.path.normpath(f"{self.base}{os.sep}{self.path}"), self.lines
+        return self.first_location or self.location, self.lines
 
 
 @dataclass(frozen=True, slots=True)

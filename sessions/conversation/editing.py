@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from enum import Enum
-from typing import Final, Unpack, cast
+from typing import TYPE_CHECKING, Final, Unpack, cast
 
 from kvchat.backend.images import Image
 from kvchat.sessions.arguments import check_type, checked_items
@@ -22,10 +22,14 @@ from kvchat.sessions.chat.records import (
 )
 from kvchat.sessions.chat.tools import ChatTools
 from kvchat.sessions.chat.tree import Tree
+from kvchat.sessions.conversation.attached_files import AttachedFiles
 from kvchat.sessions.errors import InputError, StillReplying
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, ChatSettings
 from kvchat.sessions.store.chats import ChatChanges, DeletedBranch, Store
 from kvchat.sessions.store.wait_limit import WriteGuard
+
+if TYPE_CHECKING:
+    from kvchat.sessions.attachments.changes import FileChanges
 
 MAX_MESSAGE_CHARACTERS = 20_000_000
 # Leading @paths are left out of a title, which they would fill.
@@ -65,6 +69,8 @@ class ChatEditor:
     def __init__(self, store: Store, record: ChatRecord, stored: bool) -> None:
         self.chat = record.chat
         self.tree = Tree(record.messages)
+        # A reload replaces the tree, so it is looked up at each call.
+        self.files = AttachedFiles(lambda end: self.tree.path(end))
         # A new chat is stored with its first message.
         self.stored = stored
         # A temporary one never is, and neither are its states.
@@ -102,19 +108,28 @@ class ChatEditor:
     def post(
         self, text: str, attachments: Sequence[Attachable] = (), after: After = ACTIVE
     ) -> Message:
-        """Store a user's message and make it the leaf. `after=None` starts a new root."""
+        """Store a user's message and make it the leaf. `after=None` starts a new root.
+
+        Of a source that the branch has seen, only the changes are attached.
+        """
         attachments = checked_items("attachments", attachments)
         if not all(isinstance(each, Attachment) for each in attachments):
             from kvchat.sessions.attachments.material import gather
 
-            attachments = gather(attachments)
+            attachments = self.files.only_changes(gather(attachments), self.resolve(after))
         attachments = cast(tuple[Attachment, ...], attachments)
         _check_message(text, attachments)
         with self._guard:
-            message = new_message(self.resolve(after), "user", text, attachments=attachments)
+            end = self.resolve(after)
+            attachments = self.files.with_bases(attachments, end)
+            message = new_message(end, "user", text, attachments=attachments)
             self.add([message])
             self._last_posted = message.id
         return message
+
+    def changed_files(self, after: After = ACTIVE) -> "FileChanges":
+        """How the files on disk differ from those that the branch has seen."""
+        return self.files.changes(self.resolve(after))
 
     def edit_reply(self, message_id: str, text: str) -> Message:
         """Store a sibling of a reply with other text, and make it the leaf."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from kvchat.backend.errors import ConfigError
 from kvchat.backend.images import Image
@@ -158,7 +158,7 @@ def _checked(kind: Any, value: Any, name: str) -> Any:
     if kind is Image:
         return _image(value)
     origin, arguments = _shape(kind)
-    if origin is UnionType and NoneType in arguments:
+    if origin in (UnionType, Union) and NoneType in arguments:
         return None if value is None else _checked(arguments[0], value, name)
     if kind is float and type(value) is int and abs(value) < 2**63:
         return float(value)
