@@ -19,6 +19,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # On a machine with a GPU, each empty home would otherwise download an engine.
+    os.environ["KVCHAT_NO_GPU_INSTALL"] = "1"
     config.addinivalue_line("markers", "slow: needs no model, but is too slow for `make quick`")
 
 
@@ -42,6 +44,7 @@ def home(tmp_path, monkeypatch):
         if name.startswith("KVCHAT_") and not name.startswith("KVCHAT_TEST_"):
             monkeypatch.delenv(name)
     monkeypatch.setenv("KVCHAT_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("KVCHAT_NO_GPU_INSTALL", "1")
     # Tiny models gain nothing from more threads, and stall when cores are shared.
     monkeypatch.setenv("KVCHAT_ENGINE_THREADS", "1")
     monkeypatch.setenv("KVCHAT_ENGINE_IDLE_SECONDS", "30")

@@ -21,6 +21,11 @@ class Cache:
         # This process's name, which its passing files carry so that others can clear them away.
         self.client = client
 
+    def has_checkpoints(self) -> bool:
+        """Whether any state is stored here, and not only on a server."""
+        query = "SELECT 1 FROM checkpoints WHERE remote_name IS NULL LIMIT 1"
+        return bool(self.store.index.rows(query))
+
     def finish(self) -> None:
         """Wait until no state is on its way in or out."""
         self.packer.finish()

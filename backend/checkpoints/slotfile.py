@@ -2,7 +2,7 @@
 
 Numbers are little-endian, and u32 unless marked.
 
-    file       magic, version, n, n × i32 (the tokens), then parts, then perhaps an appendix
+    file       magic, version, n, n × i32 (the tokens), parts, perhaps an appendix and a draft
     attention  streams; for each stream its cell count; for the one that has cells:
                each cell's position, 1, extras and sequence; v_transposed, layers, two more words
                in version 4; then each layer's K, and each layer's V unless the model has none
@@ -10,6 +10,7 @@ Numbers are little-endian, and u32 unless marked.
                or if transposed: type, element size, width, and `width` columns
     recurrent  1, position, 0, 0, layers, then tensors of one row
     appendix   "SCKP", 1, count; each entry has i64 tokens, two positions and three sized blobs
+    draft      "SDFT", 1, two sized blobs: the drafter's state, from llama.cpp 1.0.0 on
 
 In newer files the n numbers wrap the tokens, and end in a record of each image.
 
@@ -29,6 +30,7 @@ from kvchat.backend.images import stands_for
 from kvchat.backend.tokens import Tokens, as_tokens
 
 APPENDIX_MAGIC = b"SCKP"
+_DRAFT_MAGIC = b"SDFT"
 FIRST_VERSION_WITH_APPENDIX = 4
 _MAGIC = 0x67677371
 _VERSIONS = (2, 3, 4)
@@ -74,7 +76,7 @@ class AttentionCache:
 class SlotLayout:
     header: SlotHeader
     caches: tuple[AttentionCache, ...]
-    # Where the state ends. The appendix after it holds the engine's own checkpoints.
+    # Where the state ends. After it come the engine's own checkpoints and the drafter's state.
     end: int
 
     @property
@@ -180,9 +182,7 @@ class _Parser:
         _expect(position == last or (bool(header.images) and 0 <= position < last))
         # The count is of all layers, but only the recurrent ones follow.
         for _ in range(2 * min(layers, _MOST_LAYERS)):
-            start, following = self._file.tell(), self._file.read(len(APPENDIX_MAGIC))
-            self._file.seek(start)
-            if following in (b"", APPENDIX_MAGIC):
+            if self._next_magic() in (b"", APPENDIX_MAGIC, _DRAFT_MAGIC):
                 return
             self._tensor(1)
 
@@ -198,17 +198,28 @@ class _Parser:
         return Tensor(self._skip(count * row_bytes), row_bytes, element_bytes)
 
     def _is_end(self, offset: int) -> bool:
-        """Whether nothing follows, or only a whole appendix."""
+        """Whether nothing follows, or only a whole appendix, a whole draft, or both."""
         self._file.seek(offset)
         with suppress(UnknownLayout):
-            if offset < self._size:
-                _expect(self._take(4) == APPENDIX_MAGIC and self._numbers("<I") == (1,))
+            if self._next_magic() == APPENDIX_MAGIC:
+                _expect(self._numbers("<4xI") == (1,))
                 for _ in range(self._numbers("<I")[0]):
                     self._numbers("<qii")
                     for _ in ("state", "draft model's state", "speculation"):
                         self._skip(*self._numbers("<Q"))
+            if self._next_magic() == _DRAFT_MAGIC:
+                _expect(self._numbers("<4xI") == (1,))
+                for _ in ("draft model's state", "speculation"):
+                    self._skip(*self._numbers("<Q"))
             return self._file.tell() == self._size
         return False
+
+    def _next_magic(self) -> bytes:
+        """The next four bytes, which stay unread."""
+        start = self._file.tell()
+        magic = self._file.read(4)
+        self._file.seek(start)
+        return magic
 
     def _numbers(self, form: str) -> tuple[int, ...]:
         return struct.unpack(form, self._take(struct.calcsize(form)))

@@ -17,7 +17,10 @@ _TURING, _BLACKWELL = 7.5, 10.0
 
 @dataclass(frozen=True)
 class Build:
-    """One package. `cuda` is the toolkit that it was built with, for a CUDA build."""
+    """One package. `cuda` is the toolkit that it was built with, for a CUDA build.
+
+    `version` is conda-forge's: a build number at first, and `1!1.0.0` from release 1.0.0 on.
+    """
 
     version: str
     name: str
@@ -25,10 +28,14 @@ class Build:
     backend: GpuBackend | None
     cuda: CudaVersion | None = None
 
+    @property
+    def release(self) -> str:
+        return plain_version(self.version)
+
 
 @dataclass(frozen=True)
 class Wanted:
-    """`driver` is the newest CUDA that the NVIDIA driver runs; `capabilities` are the cards'."""
+    """`driver` is the CUDA version of the NVIDIA driver; `capabilities` are the cards'."""
 
     backends: Sequence[GpuBackend]
     version: str | None = None
@@ -36,11 +43,17 @@ class Wanted:
     capabilities: Sequence[float] = ()
 
 
+def plain_version(version: str) -> str:
+    """The version as kvchat shows it: `b9222` is 9222, and `v1.0.0` and `1!1.0.0` are 1.0.0."""
+    return re.sub(r"^(\d+!|[bv])", "", version)
+
+
 def describe_build(version: str, name: str, built: datetime, depends: Iterable[str]) -> Build:
     if toolkit := re.match(r"cuda(\d+)(\d)_", name):
         return Build(version, name, built, "cuda", (int(toolkit[1]), int(toolkit[2])))
     # The builds named "cpu" carry the Vulkan back end too. Those for ROCm weigh gigabytes.
-    loads_vulkan = any(each.startswith("libvulkan-loader") for each in depends)
+    # From 1.0.0 on, the back ends and their dependencies are in the package libllama.
+    loads_vulkan = any(each.startswith(("libvulkan-loader", "libllama")) for each in depends)
     vulkan = name.startswith("vulkan") or (name.startswith("cpu") and loads_vulkan)
     return Build(version, name, built, "vulkan" if vulkan else None)
 
@@ -52,19 +65,22 @@ def rank_builds(builds: Sequence[Build], wanted: Wanted) -> list[Build]:
     for build in builds:
         released[build.version] = min(build.built, released.get(build.version, build.built))
 
-    def merit(build: Build) -> tuple[datetime, CudaVersion, datetime, str]:
-        head_start = CUDA_MAY_LAG if build.cuda else timedelta()
-        return released[build.version] + head_start, build.cuda or (0, 0), build.built, build.name
+    def merit(build: Build) -> tuple[datetime, bool, CudaVersion, datetime, str]:
+        date = released[build.version] + (CUDA_MAY_LAG if build.cuda else timedelta())
+        toolkit = build.cuda or (0, 0)
+        # A driver that is as new as the toolkit can also compile for a card that the build lacks.
+        return date, toolkit <= (wanted.driver or (0, 0)), toolkit, build.built, build.name
 
     return sorted((build for build in builds if _usable(build, wanted)), key=merit, reverse=True)
 
 
 def _usable(build: Build, wanted: Wanted) -> bool:
-    if build.backend not in wanted.backends or wanted.version not in (None, build.version):
+    if build.backend not in wanted.backends or wanted.version not in (None, build.release):
         return False
     if build.cuda is None:
         return True
-    if wanted.driver is None or build.cuda > wanted.driver:
+    # A driver runs every toolkit of its own major version: one for 12.4 runs a 12.9 build.
+    if wanted.driver is None or build.cuda[0] > wanted.driver[0]:
         return False
     return all(_compiled_for(card, build.cuda) for card in wanted.capabilities)
 

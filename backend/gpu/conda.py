@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -24,7 +25,8 @@ from kvchat.backend.gpu.builds import Build, CudaVersion, Wanted, describe_build
 from kvchat.backend.models.transfers import require_room
 
 _CHANNELS, _PACKAGE = ["conda-forge"], "llama.cpp"
-_MOST_SOLVES = 12
+# For each back end, so that one whose builds cannot be installed leaves the other its turn.
+_MOST_SOLVES = 8
 # Measured: the Vulkan build's 0.2 GB unpack to 1.0 GB, and the CUDA build's 0.7 GB to 1.7 GB.
 _UNPACKED_FACTOR, _UNPACKED_EXTRA = 2, 700_000_000
 _printing = threading.Lock()
@@ -71,8 +73,8 @@ async def _install(wanted: Wanted, prefix: Path, scratch: Path) -> None:
     if not ranked:
         raise _nothing_suits(builds, wanted)
     build, records = await _solve_best(ranked, gateway, machine)
-    _tell(backend=build.backend, version=build.version)
     total = sum(record.size or 0 for record in records)
+    _tell(backend=build.backend, version=build.release, total=total)
     require_room(scratch, total * _UNPACKED_FACTOR + _UNPACKED_EXTRA, "The engine", EngineError)
     await rattler.install(
         records,
@@ -89,7 +91,11 @@ async def _solve_best(
     gateway: rattler.Gateway,
     machine: Sequence[rattler.GenericVirtualPackage],
 ) -> tuple[Build, list[rattler.RepoDataRecord]]:
-    for build in ranked[:_MOST_SOLVES]:
+    tried: Counter[str | None] = Counter()
+    for build in ranked:
+        tried[build.backend] += 1
+        if tried[build.backend] > _MOST_SOLVES:
+            continue
         spec = f"{_PACKAGE} =={build.version} {build.name}"
         try:
             return build, await rattler.solve(_CHANNELS, [spec], gateway, virtual_packages=machine)
@@ -119,7 +125,7 @@ def _nothing_suits(builds: Sequence[Build], wanted: Wanted) -> EngineError:
             f"conda-forge has no {kinds} build of {_PACKAGE} for {rattler.Subdir.current()}.",
             "Build llama.cpp yourself and pass --llama-server.",
         )
-    versions = list(dict.fromkeys(b.version for b in sorted(offered, key=lambda b: b.built)))
+    versions = list(dict.fromkeys(b.release for b in sorted(offered, key=lambda b: b.built)))
     if wanted.version and wanted.version not in versions:
         return EngineError(
             f"conda-forge has no {kinds} build of {_PACKAGE} {wanted.version}.",

@@ -3,10 +3,12 @@
 import csv
 import platform
 import re
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -30,6 +32,16 @@ _STRONG_INTEGRATED = {
     "Intel": ("7d51", "7d55", "64a0", "b08"),
     "AMD": ("1114", "1435", "150e", "1586", "15bf", "163f", "1681", "1900"),
 }
+_ASK_METAL = """
+import xllamacpp
+for device in xllamacpp.get_device_info():
+    if device["name"].startswith(("MTL", "Metal")):
+        print("lends", device["memory_total"])
+"""
+# Metal may compile the engine's shaders the first time that it starts.
+_METAL_SECONDS = 60
+# WSL2 keeps the program in a folder that is not on the PATH of a service or an SSH session.
+_WSL_NVIDIA_SMI = "/usr/lib/wsl/lib/nvidia-smi"
 
 
 @dataclass(frozen=True)
@@ -153,9 +165,11 @@ def _adapter_keys() -> Iterator[Mapping[str, Any]]:
 
 
 def _nvidia_gpus() -> list[Gpu]:
+    is_off_path = Path(_WSL_NVIDIA_SMI).exists() and not shutil.which("nvidia-smi")
+    program = _WSL_NVIDIA_SMI if is_off_path else "nvidia-smi"
     # Drivers before 510 refuse a query that asks for the capability.
     for fields in ("name,memory.total,compute_cap", "name,memory.total"):
-        output = _output("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits")
+        output = _output(program, f"--query-gpu={fields}", "--format=csv,noheader,nounits")
         if gpus := parse_nvidia_smi(output):
             return gpus
     return []
@@ -165,11 +179,20 @@ def apple_gpus() -> list[Gpu]:
     """The GPU that the built-in engine can use. Its wheel for Intel, and Rosetta, has no Metal."""
     if (platform.system(), platform.machine()) != ("Darwin", "arm64"):
         return []
-    ram, limit = psutil.virtual_memory().total, sysctl("iogpu.wired_limit_mb")
-    # Metal lends this share of the unified memory, unless the user has set a limit.
-    lent = ram * 3 // 4 if ram > 32 * 2**30 else ram * 2 // 3
-    chosen = int(limit) * 2**20 if limit.isdecimal() else 0
-    return [Gpu("Apple", sysctl("machdep.cpu.brand_string") or "Apple GPU", chosen or lent)]
+    name = sysctl("machdep.cpu.brand_string") or "Apple GPU"
+    # If Metal cannot be asked, assume the least share of the RAM that any macOS lends.
+    return [Gpu("Apple", name, metal_budget() or psutil.virtual_memory().total * 2 // 3)]
+
+
+@cache
+def metal_budget() -> int | None:
+    """The bytes that Metal lends, which depend on the RAM, the macOS and `iogpu.wired_limit_mb`.
+
+    A child process asks, because asking loads the whole engine and starts Metal.
+    """
+    answer = _output(sys.executable, "-P", "-c", _ASK_METAL, seconds=_METAL_SECONDS)
+    budget = re.search(r"^lends (\d+)$", answer, re.MULTILINE)
+    return int(budget[1]) if budget else None
 
 
 def sysctl(name: str) -> str:
@@ -181,14 +204,14 @@ def _spare_ram() -> int:
     return int(psutil.virtual_memory().total // 2)
 
 
-def _output(*command: str) -> str:
+def _output(*command: str, seconds: float = 10) -> str:
     try:
         return subprocess.check_output(
             command,
             stdin=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             errors="replace",
-            timeout=10,
+            timeout=seconds,
         )
     except (OSError, subprocess.SubprocessError):
         return ""

@@ -13,18 +13,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from dataclasses import asdict, replace
+from contextlib import closing, suppress
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 
 from kvchat.backend.errors import EngineError
-from kvchat.backend.events import Notice, Report, Status, ignore
-from kvchat.backend.gpu.builds import Wanted
+from kvchat.backend.events import Downloading, Notice, Report, Status, ignore
+from kvchat.backend.gpu.builds import Wanted, plain_version
 from kvchat.backend.gpu.detect import Gpu, detect_gpus, worth_using
-from kvchat.backend.gpu.devices import list_devices, run_listing
+from kvchat.backend.gpu.devices import Device, list_devices, run_listing
 from kvchat.backend.gpu.installed import (
     GpuBackend,
     InstalledEngine,
@@ -40,16 +40,39 @@ INSTALLER = (sys.executable, "-P", "-m", "kvchat.backend.gpu.conda")
 _SERVER = "Library/bin/llama-server.exe" if os.name == "nt" else "bin/llama-server"
 _FOLDER_PREFIX = "llama.cpp-"
 _POLL_SECONDS = 0.25
+_BACKEND_NAMES = {"cuda": "CUDA", "vulkan": "Vulkan"}
 
 
 class NothingToInstall(EngineError):
     """The built-in engine is already the best for this machine."""
 
 
-def should_offer_install(home: Home) -> bool:
+class _BuildNotInstalled(EngineError):
+    """A build was chosen, but could not be downloaded or unpacked. Another may do better."""
+
+    def __init__(self, backend: GpuBackend, problem: str, next_step: str) -> None:
+        super().__init__(problem, next_step)
+        self.backend: GpuBackend = backend
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """How the best build of one back end fared."""
+
+    backend: GpuBackend
+    outcome: InstalledEngine | EngineError
+    devices: Sequence[Device] = ()
+
+    def merit(self) -> tuple[bool, bool, bool]:
+        has_good_device = any(not device.weak for device in self.devices)
+        return has_good_device, bool(self.devices), isinstance(self.outcome, InstalledEngine)
+
+
+def gpu_without_engine(home: Home) -> Gpu | None:
+    """The best GPU that is worth using, if it needs an engine and the home has none."""
     if installed_engine(home):
-        return False
-    return any(gpu.vendor != "Apple" for gpu in worth_using(detect_gpus()))
+        return None
+    return next((gpu for gpu in worth_using(detect_gpus()) if gpu.vendor != "Apple"), None)
 
 
 def install_engine(
@@ -59,7 +82,7 @@ def install_engine(
     gpus = detect_gpus()
     wanted = Wanted(
         backends=choose_backends(backend, gpus, platform.system()),
-        version=version.removeprefix("b") if version else None,
+        version=plain_version(version) if version else None,
         capabilities=[gpu.cuda_capability for gpu in gpus if gpu.cuda_capability],
     )
     waits_for = "another kvchat to install the engine"
@@ -106,50 +129,75 @@ def choose_backends(backend: str, gpus: Sequence[Gpu], system: str) -> list[GpuB
 
 
 def _install_working(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
-    engine = _install(home, wanted, report)
-    report(Status("checking the engine"))
-    fault = _fault(engine)
-    if not fault and _lists_a_device(engine):
-        return engine
-    if engine.backend == "cuda" and "vulkan" in wanted.backends:
-        report(Notice("The CUDA build finds no device here. Trying Vulkan."))
-        return _install_working(home, replace(wanted, backends=["vulkan"]), report)
-    if fault:
-        raise EngineError(
-            f"llama.cpp {engine.version} ({engine.backend}) does not run here ({fault}).",
-            "Check the GPU's driver, or build llama.cpp yourself and pass --llama-server.",
+    """Install the best build. If that finds no good device, try the other back end's best."""
+    first = _attempt(home, wanted, report)
+    attempts = [first]
+    others = [backend for backend in wanted.backends if backend != first.backend]
+    # On a laptop, Vulkan may list the integrated GPU and not the card beside it.
+    if others and all(device.weak for device in first.devices):
+        fault = "finds no device" if isinstance(first.outcome, InstalledEngine) else "fails"
+        failed, other = _BACKEND_NAMES[first.backend], _BACKEND_NAMES[others[0]]
+        report(Notice(f"The {failed} build {fault} here. Trying {other}."))
+        # If the other back end has no build for this machine, the first outcome says more.
+        with suppress(EngineError):
+            attempts.append(_attempt(home, replace(wanted, backends=others), report))
+    best = max(attempts, key=_Attempt.merit)
+    if isinstance(engine := best.outcome, EngineError):
+        raise engine
+    if not best.devices:
+        report(
+            Notice(
+                f"The engine lists no {engine.backend} device, so kvchat goes on with the CPU "
+                f"until it does. Check that the GPU's {engine.backend} driver is installed."
+            )
         )
-    report(
-        Notice(
-            f"The engine lists no {engine.backend} device, so the built-in one stays in use "
-            f"until it does. Check that the GPU's {engine.backend} driver is installed."
-        )
-    )
     return engine
+
+
+def _attempt(home: Home, wanted: Wanted, report: Report) -> _Attempt:
+    """Raises EngineError if no build could even be chosen."""
+    try:
+        engine = _install(home, wanted, report)
+    except _BuildNotInstalled as error:
+        return _Attempt(error.backend, error)
+    report(Status("checking the engine"))
+    if fault := _fault(engine):
+        problem = f"llama.cpp {engine.version} ({engine.backend}) does not run here ({fault})."
+        next_step = "Check the GPU's driver, or build llama.cpp yourself and pass --llama-server."
+        return _Attempt(engine.backend, EngineError(problem, next_step))
+    listed = list_devices(engine.server, engine.environment)
+    devices = [device for device in listed if device.backend == engine.backend]
+    return _Attempt(engine.backend, engine, devices)
 
 
 def _install(home: Home, wanted: Wanted, report: Report) -> InstalledEngine:
     prefix = private_folder(engines_folder(home) / f"{_FOLDER_PREFIX}{os.urandom(4).hex()}")
     job = {"wanted": asdict(wanted), "prefix": str(prefix), "scratch": f"{prefix}-download"}
     server, present = prefix / _SERVER, installed_engine(home)
-    text, done, total = "choosing an engine on conda-forge", 0, None
-    report(Status(text))
+    chosen: InstalledEngine | None = None
+    status = Status("choosing an engine on conda-forge")
+    report(status)
+    # With an amount, the repeats below count as progress and are not each printed.
+    status = replace(status, done=0)
+    failure = ("The installer ended before it had finished.", "Try again.")
     with closing(_run_installer(job)) as messages:
         for message in messages:
             match message:
                 case {"backend": backend, "version": version}:
                     if present and _serves(present, backend, version):
                         return present
-                    text = f"installing llama.cpp {version} ({backend})"
-                    report(Status(text))
+                    chosen = InstalledEngine(server, backend, version, environment_for(server))
+                    text = f"downloading llama.cpp {version} ({backend})"
+                    status = Downloading(text, 0, message.get("total"))
+                case {"done": done, "total": total}:
+                    status = replace(status, done=done, total=total)
                 case {"problem": problem, "next_step": next_step}:
-                    raise EngineError(problem, next_step)
-                case {"finished": True}:
-                    return InstalledEngine(server, backend, version, environment_for(server))
-                case _:
-                    done, total = message.get("done", done), message.get("total", total)
-                    report(Status(text, done, total))
-    raise EngineError("The installer ended before it had finished.", "Try again.")
+                    failure = (problem, next_step)
+                    break
+                case {"finished": True} if chosen:
+                    return chosen
+            report(status)
+    raise _BuildNotInstalled(chosen.backend, *failure) if chosen else EngineError(*failure)
 
 
 def _serves(present: InstalledEngine, backend: str, version: str) -> bool:
@@ -195,11 +243,6 @@ def _fault(engine: InstalledEngine) -> str | None:
         return str(error)
     last_words = listing.stderr.strip().rpartition("\n")[2]
     return (last_words or f"status {listing.returncode}") if listing.returncode else None
-
-
-def _lists_a_device(engine: InstalledEngine) -> bool:
-    devices = list_devices(engine.server, engine.environment)
-    return any(device.backend == engine.backend for device in devices)
 
 
 def _sweep(home: Home) -> None:

@@ -18,6 +18,8 @@ from kvchat.backend.engine.state import RunFolder, running_engine, stop_engine
 from kvchat.backend.engine.target import LocalTarget, ServerTarget, Target
 from kvchat.backend.errors import ConnectionLost, EngineError
 from kvchat.backend.events import Event, Notice, Report, Status
+from kvchat.backend.gpu.automatic import set_up_gpu
+from kvchat.backend.gpu.installed import installed_engine
 from kvchat.backend.home import Home
 from kvchat.backend.models.catalogue import defaults_for
 from kvchat.backend.slots.checkpoints import save_unsaved
@@ -185,9 +187,17 @@ class Connector:
             spec = resolve(self._home, target, report, images)
             if target.model is None:
                 self._default_model = str(spec.model.path)
-            return spec
+            return self._with_gpu_engine(spec, report)
         finally:
             self._resolving.release()
+
+    def _with_gpu_engine(self, spec: EngineSpec, report: Report) -> EngineSpec:
+        """Before an engine starts on the CPU, install one for the GPU if the machine has a GPU."""
+        has_chosen = spec.target.llama_server or spec.target.settings.gpu_layers == 0
+        if has_chosen or spec.installed or running_engine(self._home):
+            return spec
+        set_up_gpu(self._home, self._cache.has_checkpoints, report)
+        return replace(spec, installed=installed_engine(self._home))
 
     def _report(self, report: Report, cancel: Cancel, event: Event) -> None:
         """Each report is also a chance to stop a download or a hash."""

@@ -1,5 +1,6 @@
 """Finding, on this machine, the model and engine that a bundle's states were made with."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -111,7 +112,7 @@ def _match_engine(
     problem = (
         f"The checkpoints come from llama.cpp {version}, which the built-in engine cannot read."
     )
-    if kind not in ("cuda", "vulkan") or not version.isdecimal():
+    if kind not in ("cuda", "vulkan") or not re.fullmatch(r"\d+(\.\d+)*", version):
         match.warnings.append(f"{problem} Continue the chat with --llama-server and such a build.")
         return
     if confirm and confirm(f"{problem} Install that version for this chat?"):

@@ -44,6 +44,8 @@ def fresh_home(**settings):
     with tempfile.TemporaryDirectory(dir=CACHE) as root:
         home = Home.under(Path(root))
         variables = {f"KVCHAT_{name.upper()}": str(value) for name, value in settings.items()}
+        # On a machine with a GPU, each fresh home would otherwise download an engine.
+        os.environ["KVCHAT_NO_GPU_INSTALL"] = "1"
         os.environ.update(variables, KVCHAT_HOME=root)
         if engine := gpu_engine():
             record_engine(home, engine)

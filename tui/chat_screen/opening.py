@@ -44,5 +44,6 @@ def show_first_chat(
 def _choose_first_model(controller: ChatController) -> None:
     from kvchat.tui.screens.models import ModelsScreen
 
-    screen = ModelsScreen(controller.workspace, first_run=True, current=None)
+    engine = controller.conversation.settings.llama_server
+    screen = ModelsScreen(controller.workspace, first_run=True, current=None, llama_server=engine)
     controller.ask(screen, partial(try_model, controller), cancelled=controller.chat.prepare)

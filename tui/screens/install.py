@@ -11,6 +11,7 @@ from textual.content import Content
 from kvchat.backend.errors import Cancelled, KvchatError
 from kvchat.backend.events import Event, Notice, Status
 from kvchat.backend.gpu import install
+from kvchat.backend.gpu.automatic import decline
 from kvchat.backend.units import format_bytes
 from kvchat.tui.printable import one_line
 from kvchat.tui.screens.kit.formatting import bar, beside
@@ -87,6 +88,7 @@ class InstallScreen(Overlay[bool]):
 
     def _failed(self, error: KvchatError) -> None:
         self._ended = True
+        decline(self._workspace.home)
         self._status = Status("not installed: kvchat goes on with the processor")
         self.show_error(error)
 

@@ -56,7 +56,8 @@ def find_options(home: Home, folders: Sequence[str], current: str | None) -> Mod
         if resolve.local_model(home, entry.name) is None
     ]
     rows = _section("On this computer", local) + _section("To download", downloads)
-    gpu = gpus[0].name if gpus and install.should_offer_install(home) else None
+    unused = install.gpu_without_engine(home)
+    gpu = unused.name if unused else None
     if gpu:
         rows += _section("Speed", [ModelRow("gpu", f"Set up your {gpu}", details=gpu_offer(gpu))])
     # With no GPU, suggest the default: it is quick, and if it cannot be downloaded kvchat
@@ -88,7 +89,8 @@ def with_server_models(
 def gpu_offer(gpu: str) -> str:
     return (
         f"Your {gpu} can answer many times faster than the processor. kvchat needs to download "
-        "an engine for it, once, into its own folder. Nothing else on this computer changes."
+        "an engine for it, once, into its own folder. Any chat that you already have is then "
+        "read again, once."
     )
 
 

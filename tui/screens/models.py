@@ -12,6 +12,7 @@ from textual.containers import Container
 from textual.content import Content
 
 from kvchat.backend.errors import KvchatError
+from kvchat.backend.gpu.automatic import decline, is_declined
 from kvchat.backend.models.catalogue import default_entry
 from kvchat.backend.units import format_bytes
 from kvchat.tui.printable import one_line
@@ -52,12 +53,14 @@ class ModelsScreen(SearchOverlay[str]):
         first_run: bool,
         current: str | None,
         list_server: Callable[[], list[str]] | None = None,
+        llama_server: str | None = None,
     ) -> None:
         super().__init__("type to search, or give a path or a Hugging Face name", kind=LineField)
         self._workspace = workspace
         self._first_run = first_run
         self._current = current
         self._list_server = list_server
+        self._llama_server = llama_server or workspace.config.chat.llama_server
         self._server_models: list[str] | None = None
         self._local_options: ModelOptions | None = None
         self.chose_server_model = False
@@ -179,7 +182,7 @@ class ModelsScreen(SearchOverlay[str]):
 
     def _choose(self, name: str | None) -> None:
         gpu = self._options.gpu_to_set_up if self._options and self._first_run else None
-        if gpu is None:
+        if gpu is None or self._has_ruled_out_gpu():
             self.finish(name)
             return
 
@@ -187,6 +190,7 @@ class ModelsScreen(SearchOverlay[str]):
             if answer == "install":
                 self.app.push_screen(InstallScreen(self._workspace), installed)
             elif answer == "later":
+                decline(self._workspace.home)
                 self.finish(name)
 
         def installed(done: bool | None) -> None:
@@ -196,6 +200,10 @@ class ModelsScreen(SearchOverlay[str]):
         options = [("install", "Yes, set it up"), ("later", "Not now (/model offers it again)")]
         question = ChoiceScreen("Use your GPU?", model_rows.gpu_offer(gpu), options)
         self.app.push_screen(question, answered)
+
+    def _has_ruled_out_gpu(self) -> bool:
+        has_chosen = self._llama_server or self._workspace.config.engine.gpu_layers == 0
+        return bool(has_chosen) or is_declined(self._workspace.home)
 
     def _draw_row(self, index: int, width: int) -> Content:
         row = self._shown[index]

@@ -4,7 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.backend.gpu.builds import CUDA_MAY_LAG, Wanted, describe_build, rank_builds
+from kvchat.backend.gpu.builds import (
+    CUDA_MAY_LAG,
+    Wanted,
+    describe_build,
+    plain_version,
+    rank_builds,
+)
 
 EITHER = ["cuda", "vulkan"]
 
@@ -30,10 +36,11 @@ OFFER = [
         (Wanted(EITHER, driver=(13, 1), capabilities=[8.9]), "cuda130"),
         (Wanted(EITHER, driver=(12, 9), capabilities=[8.9]), "cuda129"),
         (Wanted(EITHER, driver=(13, 0), capabilities=[8.9, 6.1]), "cuda129"),
-        (Wanted(EITHER, driver=(12, 6)), "cpu_mkl"),
+        (Wanted(EITHER, driver=(12, 4), capabilities=[8.9]), "cuda129"),
+        (Wanted(EITHER, driver=(11, 8)), "cpu_mkl"),
         (Wanted(EITHER), "cpu_mkl"),
         (Wanted(["vulkan"], driver=(13, 0)), "cpu_mkl"),
-        (Wanted(["cuda"], driver=(12, 6)), "cuda126"),
+        (Wanted(["cuda"], driver=(12, 0)), "cuda129"),
         (Wanted(EITHER, "7000", driver=(13, 0)), "cuda126"),
         (Wanted(["cuda"], "7000", driver=(13, 0), capabilities=[12.0]), None),
         (Wanted(["cuda"]), None),
@@ -43,6 +50,18 @@ OFFER = [
 def test_the_choice_of_build(wanted, best):
     names = [each.name.removesuffix("_h0_0") for each in rank_builds(OFFER, wanted)]
     assert next(iter(names), None) == best
+
+
+def test_a_toolkit_that_is_no_newer_than_the_driver_is_preferred():
+    offer = [build(9000, "cuda130", 0), build(9000, "cuda132", 0)]
+    assert rank_builds(offer, Wanted(EITHER, driver=(13, 1)))[0].cuda == (13, 0)
+
+
+@pytest.mark.parametrize("asked", [None, "1.0.0", "v1.0.0", "1!1.0.0"])
+def test_releases_with_an_epoch_and_a_library_package_of_their_own(asked):
+    offer = [*OFFER, build("1!1.0.0", "cpu_mkl", 300, depends=["libllama ==1!1.0.0 cpu_mkl_h0_0"])]
+    best = rank_builds(offer, Wanted(["vulkan"], asked and plain_version(asked)))[0]
+    assert (best.version, best.release, best.backend) == ("1!1.0.0", "1.0.0", "vulkan")
 
 
 def test_a_rebuild_does_not_make_an_old_version_new():

@@ -1,3 +1,4 @@
+import os
 import platform
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(psutil, "cpu_count", lambda logical: cores)
         monkeypatch.setattr(detect, "linux_gpus", lambda: list(cards))
         monkeypatch.setattr(detect, "_output", output)
+        monkeypatch.setattr(detect, "metal_budget", lambda: None)
 
     return become
 
@@ -71,11 +73,19 @@ def test_windows_passes_over_virtual_displays():
     assert detect.windows_gpus(adapters) == expected
 
 
+def test_metal_is_asked_what_it_lends(monkeypatch, tmp_path):
+    devices = [{"name": "MTL0", "memory_total": 19 * GIB}, {"name": "CPU", "memory_total": 1}]
+    (tmp_path / "xllamacpp.py").write_text(f"print('a log')\nget_device_info = lambda: {devices}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setattr(platform, "system", lambda: "Darwin")
+    monkeypatch.setattr(platform, "machine", lambda: "arm64")
+    monkeypatch.setattr(detect, "metal_budget", detect.metal_budget.__wrapped__)
+    assert [gpu.memory_bytes for gpu in detect.detect_gpus()] == [19 * GIB]
+
+
 def test_only_apple_silicon_counts_on_a_mac(machine):
-    for ram, limit, lent in [(24, "0", 16), (36, "", 27), (24, "20480", 20)]:
-        values = {"machdep.cpu.brand_string": "Apple M3\n", "iogpu.wired_limit_mb": limit}
-        machine("Darwin", "arm64", ram, output=lambda *command, values=values: values[command[-1]])
-        assert detect.detect_gpus() == [Gpu("Apple", "Apple M3", lent * GIB)]
+    machine("Darwin", "arm64", 24, output=lambda *_: "Apple M3\n")
+    assert detect.detect_gpus() == [Gpu("Apple", "Apple M3", 16 * GIB)]
     for chip in ("Intel(R) Core(TM) i9", "Apple M3 under Rosetta"):
         machine("Darwin", output=lambda *_, chip=chip: chip)
         assert detect.detect_gpus() == []

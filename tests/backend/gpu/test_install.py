@@ -21,18 +21,22 @@ INSTALLER = """
 import json, os, pathlib, sys
 job = json.loads(input())
 fault, backend = os.environ["FAULT"], job["wanted"]["backends"][0]
+listed = "Vulkan0: card"
+if fault.startswith("vulkan lists "):
+    backend = job["wanted"]["backends"][-1]
+    listed = "CUDA0: card" if backend == "cuda" else fault.removeprefix("vulkan lists ")
 tell = lambda **message: print(json.dumps(message), flush=True)
 tell(backend=backend, version=job["wanted"]["version"] or "1")
 pathlib.Path(job["scratch"]).mkdir()
 server = pathlib.Path(job["prefix"], "bin/llama-server")
 server.parent.mkdir()
-listing = "echo '  Vulkan0: card (8 MiB, 8 MiB free)'"
+listing = f"echo '  {listed} (8 MiB, 8 MiB free)'"
 server.write_text("#!/bin/sh\\n" + ("echo no libc >&2; exit 1" if fault == "broken" else listing))
 server.chmod(0o700)
 tell(done=os.getpid(), total=2**32)
 if fault == "stall":
     input()
-if fault == "refusal":
+if fault in ("refusal", f"no room for {backend}"):
     tell(problem="No connection.", next_step="Try again.")
 if fault != "crash":
     tell(finished=True)
@@ -84,12 +88,12 @@ def test_auto_follows_the_hardware():
 
 
 def test_the_offer_is_made_only_where_it_would_help(home, fault, monkeypatch):
-    assert install.should_offer_install(home)
+    assert install.gpu_without_engine(home)
     with monkeypatch.context() as mac:
         mac.setattr(install, "detect_gpus", lambda: [APPLE])
-        assert not install.should_offer_install(home)
+        assert not install.gpu_without_engine(home)
     install_engine(home)
-    assert not install.should_offer_install(home)
+    assert not install.gpu_without_engine(home)
 
 
 def test_an_update_replaces_the_old_install_and_whatever_a_kill_left(home, fault):
@@ -145,6 +149,20 @@ def test_a_cuda_build_that_finds_no_device(home, fault, monkeypatch, backend, in
 
 
 @pytest.mark.parametrize(
+    ("name", "installed"),
+    [
+        ("vulkan lists nothing", "cuda"),
+        ("vulkan lists Vulkan0: Intel(R) UHD Graphics 770", "cuda"),
+        ("no room for cuda", "vulkan"),
+    ],
+)
+def test_each_back_end_is_the_others_fallback(home, fault, monkeypatch, name, installed):
+    monkeypatch.setattr(install, "detect_gpus", lambda: [NVIDIA])
+    fault(name)
+    assert install_engine(home).backend == installed and len(folders(home)) == 1
+
+
+@pytest.mark.parametrize(
     "record", [b"", b"[]", b'{"server": "/gone", "backend": "cuda", "version": 1}']
 )
 def test_a_useless_record_means_no_engine(home, record):
@@ -156,7 +174,7 @@ def test_a_useless_record_means_no_engine(home, record):
 def test_a_weak_integrated_gpu_gets_no_offer_and_no_install_unless_asked(home, monkeypatch):
     weak = [Gpu("Intel", "UHD Graphics", None, weak=True)]
     monkeypatch.setattr(install, "detect_gpus", lambda: weak)
-    assert not install.should_offer_install(home)
+    assert not install.gpu_without_engine(home)
     with pytest.raises(install.NothingToInstall, match="small integrated GPU"):
         install.choose_backends("auto", weak, "Linux")
     assert install.choose_backends("vulkan", weak, "Linux") == ["vulkan"]

@@ -139,6 +139,14 @@ async def test_the_first_run_offers_the_gpu_engine(workspace, installer):
         assert len(shown.app.screen_stack) == 1
 
 
+async def test_a_refusal_of_the_gpu_engine_is_remembered(workspace, installer):
+    for keys in (["enter", "2"], ["enter"]):
+        async with showing(ModelsScreen, workspace, True, None) as shown:
+            await shown.until("Set up your GeForce RTX 3060")
+            await shown.press(*keys)
+            assert await chosen(shown)
+
+
 async def test_a_failed_install_is_explained_and_does_not_block_the_chat(workspace, installer):
     async with showing(ModelsScreen, workspace, True, None) as shown:
         await start_install(shown)
