@@ -1,5 +1,7 @@
 """One family of errors. Each says what went wrong and what to do next."""
 
+from typing import NamedTuple
+
 
 class KvchatError(Exception):
     """A failure that the user can act on."""
@@ -56,17 +58,41 @@ class RequestRefused(EngineError):
         self.retry_after: float | None = None
 
 
-class ContextOverflow(KvchatError):
-    """The prompt does not fit in the context window."""
+class LargerContext(NamedTuple):
+    """A context that the memory holds only if part of the model leaves the GPU."""
 
-    def __init__(self, prompt_tokens: int | None, context_size: int | None) -> None:
+    tokens: int
+    # 0 if no whole layer leaves.
+    layers_moved: int
+
+    @property
+    def cost(self) -> str:
+        count = self.layers_moved
+        what = {0: "part of the model", 1: "1 layer"}.get(count, f"{count} layers")
+        return f"moves {what} off the GPU, so replies get slower"
+
+
+class ContextOverflow(KvchatError):
+    """The prompt does not fit in the context window, even if that grows as far as it may."""
+
+    def __init__(
+        self,
+        prompt_tokens: int | None,
+        context_size: int | None,
+        larger: LargerContext | None = None,
+    ) -> None:
         needs = f"needs {prompt_tokens:,} tokens" if prompt_tokens else "is too long"
         holds = f", and the context holds {context_size:,}" if context_size else " for the context"
+        grow = "Raise --ctx-size,"
+        if larger:
+            grow = f"--ctx-size {larger.tokens} holds it, but {larger.cost}. Or"
         super().__init__(
             f"The chat {needs}{holds}.",
-            "Raise --ctx-size, shorten the message, or make room with /compact "
+            f"{grow} shorten the message, or make room with /compact "
             "(ask: --overflow compact or --overflow latest).",
         )
+        # What the user may choose as `ctx_size`, in place of making room.
+        self.larger = larger
         self.prompt_tokens = prompt_tokens
         self.context_size = context_size
 

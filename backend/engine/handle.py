@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvchat.backend.engine.growth import grown_context
 from kvchat.backend.engine.vision import Vision
 from kvchat.backend.events import EngineReady
 from kvchat.backend.models.catalogue import ModelDefaults
@@ -52,6 +53,12 @@ class Engine:
     vision: Vision | None = None
     # Contexts beyond `about.largest_context`, each with the layers that it moves off the GPU.
     costly_contexts: tuple[tuple[int, int], ...] = ()
+
+    def larger_context(self, tokens: int) -> int | None:
+        """What its context should grow to for `tokens`. None if it need not, or cannot."""
+        context = self.about.context_size or 0
+        grown = grown_context(context, tokens, self.about.grows_to or 0)
+        return grown if grown > context else None
 
     @property
     def dialect(self) -> "Dialect":

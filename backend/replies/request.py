@@ -21,6 +21,10 @@ class Sampling:
     # A JSON schema that the engine holds the reply to.
     schema: Mapping[str, object] | None = None
 
+    @property
+    def has_grammar(self) -> bool:
+        return self.schema is not None or "grammar" in self.samplers
+
 
 @dataclass
 class Outcome:
@@ -43,6 +47,8 @@ class Outcome:
     reasoning: list[str] = field(default_factory=list)
     think_tags: ThinkTags | None = None
     calls: tuple[ToolCall, ...] = ()
+    # The size of a context that the reply has run into, and that must grow for it to go on.
+    filled_context: int | None = None
 
     @property
     def has_output(self) -> bool:
@@ -106,10 +112,13 @@ class Request:
 
     def continuation(self) -> "Request":
         """The request for the rest of this reply."""
+        # Half a call cannot go on, so the model writes its calls again.
+        self.outcome.calls = ()
         limit = self.sampling.max_tokens
         left = limit and limit - (self.outcome.completion_tokens or 0)
         sampling = replace(self.sampling, max_tokens=left)
-        return replace(self, history=self._with_reply(), sampling=sampling)
+        history = self._with_reply() if self.outcome.has_output else self.history
+        return replace(self, history=history, sampling=sampling)
 
     def _with_reply(self, interrupted: bool = False) -> History:
         """The history, ending in all that has been generated so far."""

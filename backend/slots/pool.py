@@ -82,6 +82,12 @@ def idle_slots(engine: Engine) -> Iterator[list[Slot]]:
         yield slots
 
 
+def is_idle(engine: Engine) -> bool:
+    """Whether nobody uses any slot now. A hint: it keeps no lock."""
+    pool = engine.pool
+    return not (pool and any(is_held(_lock_path(pool, each)) for each in range(engine.slots)))
+
+
 def resident_contents(pools: Path, instance: str) -> list[SlotContents]:
     """What the idle slots of this start of the engine hold. A hint: it takes no lock."""
     paths = record_path(pools / instance, 0).parent.glob("*")

@@ -14,12 +14,13 @@ from kvchat.backend.replies.miss_reasons import NOT_READ_BACK
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.connector import QueueHead
 from kvchat.backend.slots.plan import FRAMING_TOKENS
+from kvchat.backend.slots.pool import is_idle
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.tokens import NEGLIGIBLE
 from kvchat.backend.turns.coverage import adapted, note_engine
 from kvchat.backend.turns.execute import Executor
-from kvchat.backend.turns.jobs import CheckSaved, Job, JobGoals, Resume, SaveTurn, Warm
+from kvchat.backend.turns.jobs import CheckSaved, Job, JobGoals, ReadAhead, Resume, SaveTurn, Warm
 from kvchat.backend.turns.plan import Begin, Prefill, Purpose, Save, Step
 from kvchat.backend.waiting import POLL_SECONDS, Wait
 
@@ -46,6 +47,8 @@ class BackgroundWork:
         self.delay: BackgroundDelay | None = None
         # Set if the save was put off: how long the user must pause before it is made.
         self.pause_seconds: float | None = None
+        # Set if the job is to go on in an engine with this context, once this attempt has ended.
+        self.larger_context: int | None = None
         self._cache = cache
         self._storing: PendingSave | None = None
         self._damage: str | None = None
@@ -53,7 +56,8 @@ class BackgroundWork:
     def begin(self, head: QueueHead) -> int | None:
         """Begin an attempt. Returns the tokens of context that it needs, or None for no slot."""
         engine, job, index = head.engine, self.job, self._cache.boundary_index
-        self._head, self._goals, self.pause_seconds = head, None, None
+        self._head = head
+        self._goals = self.pause_seconds = self.larger_context = None
         if not can_keep_states(engine, job.has_images):
             return None
         note_engine(index, engine)
@@ -61,6 +65,9 @@ class BackgroundWork:
         self._checkpoints = SlotCheckpoints(self._cache, engine, job.policy)
         self._goals = goals = JobGoals(self._checkpoints, replace(job, history=self._history))
         length = self.result.tokens = len(goals.tokens)
+        self.larger_context = self._context_to_grow_to(length)
+        if self.larger_context and (not goals.fits or self._is_saved(goals)):
+            return None
         wants_end = goals.fits and length > NEGLIGIBLE and not isinstance(job, CheckSaved)
         wants_end = wants_end and (isinstance(job, Resume) or not self._is_saved(goals))
         if not (wants_end or goals.draft or isinstance(job, Warm)):
@@ -71,6 +78,20 @@ class BackgroundWork:
             checkpoint = self._checkpoints.lookup(goals.tokens).checkpoint
             need = max(need, checkpoint.length if checkpoint else 0) + FRAMING_TOKENS
         return min(need, engine.about.context_size or need)
+
+    def _context_to_grow_to(self, length: int) -> int | None:
+        """While the chat still fits, growing is left for later if anyone else uses the engine."""
+        engine, job = self._head.engine, self.job
+        if not isinstance(job, Resume | Warm):
+            return None
+        fits = length + 1 < (engine.about.context_size or 0)
+        # No text has more tokens than bytes, so a short draft need not be counted.
+        text = job.draft.text.encode(errors="replace") if isinstance(job, ReadAhead) else b""
+        if text and engine.larger_context(length + len(text)):
+            length += len(engine.api.tokenize(text.decode()))
+        if length >= (engine.about.grows_to or 0) or not (context := engine.larger_context(length)):
+            return None
+        return None if fits and (self._head.queue.has_user() or not is_idle(engine)) else context
 
     def use(self, slot: Slot) -> None:
         """Reach the job's goals. Raises Rejoin to give way to someone who waits for a reply."""

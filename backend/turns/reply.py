@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from kvchat.backend.checkpoints.records import BoundaryKind
-from kvchat.backend.errors import ContextOverflow
+from kvchat.backend.errors import ContextOverflow, LargerContext
 from kvchat.backend.events import Reading, Restored, Status
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.rendering import PromptRenderer
@@ -35,8 +35,9 @@ class Reply:
         history, renderer = request.history, PromptRenderer(engine, checkpoints.image_prompts)
         self._tokens = tokens = renderer.tokens(history)
         self._context = engine.about.context_size or len(tokens) * 2
-        if len(tokens) + 1 >= self._context:
-            raise ContextOverflow(len(tokens), self._context)
+        if len(tokens) + 1 >= (largest := engine.about.grows_to or self._context):
+            roomy = (each for each in engine.costly_contexts if each[0] > len(tokens) + 1)
+            raise ContextOverflow(len(tokens), largest, next(map(LargerContext._make, roomy), None))
         self._prompt = Prompt(renderer, history, request.policy, tokens[:-1], checkpoints.recall)
         self._question_start = self._prompt.question_start(history.last_question)
         # How many tokens count as reprocessed, and not as new, if they have to be read.
@@ -44,12 +45,43 @@ class Reply:
         self._miss_reason: str | None = None
         # A reply that comes in several requests keeps the counts of the first.
         self._is_counted = request.outcome.has_output
-        self._allowance = self._share_of_context()
+        self._allowance = self._most_to_generate()
+
+    @property
+    def larger_context(self) -> int | None:
+        """The context that the engine must grow to before it answers, if it must."""
+        request, wanted = self._request, _MIN_ALLOWANCE
+        if request.sampling.has_grammar or request.policy.exact:
+            # Such a reply cannot be split into two requests and still come out the same.
+            wanted = self._context // 2
+        elif request.history.tools:
+            wanted = max(wanted, self._context // 8)
+        wanted = min(wanted, request.sampling.max_tokens or wanted)
+        if wanted <= self._room and request.outcome.filled_context != self._context:
+            return None
+        return self._engine.larger_context(max(len(self._tokens) + wanted, self._context))
+
+    def save_older_text(self, slot: Slot) -> None:
+        """Before the engine grows: save what only the slot has, as after quick turns or steps."""
+        request, checkpoints, prompt = self._request, self._checkpoints, self._prompt
+        if request.continues:
+            count = len(request.history.messages)
+            end = SavePoint(len(prompt.tokens), prompt.id(count, BoundaryKind.CONTINUE))
+        else:
+            question = SavePoint(self._question_start, prompt.id(request.history.last_question))
+            end = prompt.last_step or question
+        if checkpoints.read_only or checkpoints.exact or end.position + 1 >= self._context:
+            return
+        tokens = self._tokens[: end.position]
+        if slot.belongs_to(request.policy.owner) and checkpoints.unsaved_tokens(tokens):
+            goal = Goal(Purpose.HOLD, tokens, len(tokens), end=end, ends_in_reply=request.continues)
+            self._executor = Executor(checkpoints, slot, request.cancel, self)
+            self._executor.reach(goal)
 
     @property
     def need(self) -> int:
         """Tokens of the shared context for the prompt, the reply, its drafts and its save."""
-        if self._engine.slots == 1:
+        if self._engine.slots == 1 or self.larger_context:
             return self._context
         reply = self._allowance or self._request.sampling.max_tokens or self._context
         need = len(self._tokens) + reply + self._engine.draft_tokens + FRAMING_TOKENS
@@ -57,7 +89,7 @@ class Reply:
         return min(max(need, checkpoint.length if checkpoint else 0), self._context)
 
     def run(self, slot: Slot) -> bool:
-        """False if the reply ended only because its share of the context was used up."""
+        """False if the reply ended only for want of room, and the rest is to be asked for."""
         request, outcome, checkpoints = self._request, self._request.outcome, self._checkpoints
         before = outcome.completion_tokens or 0
         body = request_body(self._engine, request)
@@ -71,8 +103,10 @@ class Reply:
             seconds = checkpoints.speed.read_seconds(reused)
             checkpoints.cache.boundary_index.add_savings(reused, seconds or 0)
         used = (outcome.completion_tokens or 0) - before
-        ran_out = self._allowance is not None and used >= self._allowance
-        return not (ran_out and outcome.finish_reason == "length")
+        if self._allowance is None or used < self._allowance or outcome.finish_reason != "length":
+            return True
+        outcome.filled_context = self._context if self._allowance == self._room else None
+        return False
 
     def _goal(self) -> Goal:
         request, length = self._request, len(self._tokens)
@@ -118,17 +152,24 @@ class Reply:
             return prompt.last_step.position
         return self._question_start if question is None else prompt.question_start(question)
 
-    def _share_of_context(self) -> int | None:
-        """With several slots, the most that may be generated before asking for room again."""
-        sampling = self._request.sampling
-        has_grammar = sampling.schema is not None or "grammar" in sampling.samplers
-        if has_grammar or self._request.history.tools:
-            # In a second request a grammar would start again, and half a call could not go on.
+    @property
+    def _room(self) -> int:
+        """How much can be generated, and the state after it still be saved."""
+        return self._context - len(self._tokens) - self._engine.draft_tokens - FRAMING_TOKENS
+
+    def _most_to_generate(self) -> int | None:
+        """How much may be generated before asking for room again. None for the whole reply."""
+        sampling, engine, room = self._request.sampling, self._engine, self._room
+        if sampling.has_grammar:
+            # In a second request the grammar would start again.
             return None
-        share = max(self._context // (2 * self._engine.slots), _MIN_ALLOWANCE)
-        left = self._context - len(self._tokens) - self._engine.draft_tokens - FRAMING_TOKENS
-        wanted = min(sampling.max_tokens or left, left)
-        return share if self._engine.slots > 1 and share < wanted else None
+        share = max(self._context // (2 * engine.slots), _MIN_ALLOWANCE)
+        # A call that is cut in two must be written again, which is not worth it for a share.
+        is_shared = engine.slots > 1 and not self._request.history.tools
+        if is_shared and share < min(sampling.max_tokens or room, room):
+            return share
+        wants_more = sampling.max_tokens is None or sampling.max_tokens > room
+        return room if engine.about.grows_to and wants_more else None
 
     # Following the engine's progress
 

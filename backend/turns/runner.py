@@ -16,9 +16,15 @@ from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.cache import Cache
 from kvchat.backend.engine.handle import Engine
-from kvchat.backend.engine.target import Target
+from kvchat.backend.engine.target import LocalTarget, Target
 from kvchat.backend.error_log import log_unforeseen
-from kvchat.backend.errors import Cancelled, ConnectionLost, EngineError, KvchatError
+from kvchat.backend.errors import (
+    Cancelled,
+    ConnectionLost,
+    ContextOverflow,
+    EngineError,
+    KvchatError,
+)
 from kvchat.backend.events import Event, Notice, Report, SaveState, Waiting, ignore
 from kvchat.backend.home import Home
 from kvchat.backend.prompt.history import History
@@ -45,6 +51,13 @@ from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
 BACK_TO_BACK_SECONDS = 0.25
 _CHECK_ENGINE_SECONDS = 0.25
 _UNFORESEEN = "saving failed unexpectedly; `kvchat doctor` names the log"
+
+
+class _Outgrown(Exception):
+    """The reply needs an engine with this context, which is larger than the running one's."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
 
 
 @dataclass
@@ -101,7 +114,8 @@ class TurnRunner:
         """Wait for a slot, and stream the reply into `request.outcome`.
 
         Returns when the reply ends. Its state is then saved in the background, so no caller has to
-        remember to save. An engine that dies before any text is started again.
+        remember to save. An engine that dies before any text is started again, and so is one
+        whose context must grow.
         """
         outcome, recovery = request.outcome, EngineRecovery(self._home, self._connector, target)
         report, cancel, images = request.report, request.cancel, bool(request.history.images)
@@ -117,8 +131,10 @@ class TurnRunner:
                     with unpacking, queueing as head:
                         if self._attempt_reply(head, request, attempt):
                             return
-                    # The reply has used up its share of a context that several slots share.
+                    # The reply has filled the context, or its share of one that slots share.
                     attempt = request.continuation()
+                except _Outgrown as outgrown:
+                    target = _with_context(target, outgrown.context)
                 except Rejoin:
                     continue
                 except ConnectionLost as error:
@@ -138,18 +154,21 @@ class TurnRunner:
             if can_keep_states(engine, bool(request.history.images)):
                 reply = self._cached_reply(engine, attempt)
                 slot = head.take_slot(request.policy.owner, reply.need)
+                if context := reply.larger_context:
+                    reply.save_older_text(slot)
+                    raise _Outgrown(context)
                 is_complete = reply.run(slot)
             else:
                 # With no slot to lock, only its place in the queue keeps kvchat's own engine up.
                 if not engine.is_own:
                     head.leave()
-                reply_uncached(engine, attempt)
+                _reply_without_slot(engine, attempt)
                 is_complete = True
             if is_complete and (notice := thinking_notice(engine, request)):
                 self._connector.tell_once(request.report, notice)
         except BaseException as error:
             # A chat goes on from a reply that was stopped. A failure leaves the slot unknown.
-            was_stopped = outcome.has_output and not isinstance(error, KvchatError)
+            was_stopped = outcome.has_output and not isinstance(error, KvchatError | _Outgrown)
             raise
         finally:
             if (is_complete or was_stopped) and (answered := request.next_history(was_stopped)):
@@ -195,9 +214,11 @@ class TurnRunner:
     def prepare(self, target: Target, job: Job, report: Report, cancel: Cancel) -> PrepareResult:
         """Do a job ahead of the user, and report whether its history's state is saved."""
         with cancellable(report, cancel), self.in_order():
-            is_done_by_saving = self._save is not None and _does(self._save, target, job)
+            save = self._save
+            is_done_by_saving = save is not None and _does(save, target, job)
             result = self.wait_for_save(report, cancel, now=not is_done_by_saving)
-            if result and is_done_by_saving:
+            must_grow = save and result and save.head.engine.larger_context(result.tokens)
+            if result and is_done_by_saving and not must_grow:
                 return result
             work = BackgroundWork(self._cache, job, report, cancel)
             likely = job.history if isinstance(job, Resume) else None
@@ -219,7 +240,10 @@ class TurnRunner:
                     work.cancel.check()
                     if (need := work.begin(head)) is not None:
                         self._use(head.take_slot(work.job.policy.owner, need), work)
-                return work.conclude()
+                if work.larger_context is None:
+                    return work.conclude()
+                work.cancel.check()
+                target = _with_context(target, work.larger_context)
             except Rejoin:
                 continue
             except ConnectionLost as error:
@@ -381,6 +405,21 @@ def _does(save: _DueSave, target: Target, job: Job) -> bool:
     is_same = len(wanted.messages) == len(saved.messages) and wanted.starts_with(saved)
     is_same = is_same and target == save.head.target and job.policy == save.job.policy
     return is_same and type(job) in (Resume, CheckSaved)
+
+
+def _with_context(target: Target, context: int) -> Target:
+    assert isinstance(target, LocalTarget), "only kvchat's own engine says that it can grow"
+    return replace(target, min_context=context)
+
+
+def _reply_without_slot(engine: Engine, request: Request) -> None:
+    """Older engines of kvchat's own save nothing with images, but their context grows too."""
+    try:
+        reply_uncached(engine, request)
+    except ContextOverflow as overflow:
+        if context := engine.larger_context(overflow.prompt_tokens or 0):
+            raise _Outgrown(context) from overflow
+        raise
 
 
 def _pass_on_notice(report: Report, event: Event) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.cancel import Cancel
-from kvchat.backend.engine.target import Target
+from kvchat.backend.engine.target import LocalTarget, Target
 from kvchat.backend.errors import ContextOverflow, ProtocolError, RequestRefused
 from kvchat.backend.home import Home
 from kvchat.backend.prompt.history import History
@@ -25,6 +26,7 @@ from kvchat.sessions.conversation.histories import (
     build_cache_policy,
     build_history,
     context_path,
+    estimate_message,
     estimate_tokens,
 )
 from kvchat.sessions.settings.chat_settings import ChatSettings
@@ -123,7 +125,20 @@ class ModelChat(ChatEditor):
         config = self.workspace.config
         if self.needs_logprobs:
             config = replace(config, engine=replace(config.engine, speculation="off"))
-        return target_for(settings, config, last_model)
+        target = target_for(settings, config, last_model)
+        if isinstance(target, LocalTarget) and not target.ctx_size:
+            return replace(target, chat_tokens=self._likely_tokens())
+        return target
+
+    def _likely_tokens(self) -> int:
+        """The active branch's length: the engine's last count, and an estimate of what follows."""
+        path, tokens = self.path(), 0
+        # A reply from before a summary was counted with the turns that the summary replaced.
+        for message in takewhile(lambda each: each.role != "summary", reversed(path)):
+            if (run := message.run) and run.counts.prompt_tokens:
+                return tokens + run.counts.prompt_tokens + (run.completion_tokens or 0)
+            tokens += estimate_message(message)
+        return sum(map(estimate_message, context_path(path)))
 
     def check_model(self, name: str) -> None:
         """Raises InputError if the chat's server lists models, and none has this name.
