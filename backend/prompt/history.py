@@ -113,6 +113,8 @@ class PromptOptions:
     layout: Layout = Layout.ALTERNATING
     # Request fields that steer the calls, such as `tool_choice`. They may change the prompt.
     tool_options: tuple[tuple[str, str | bool], ...] = ()
+    # The tools that the reply may call, where they differ from those that the prompt lists.
+    callable_tools: tuple[ToolDefinition, ...] = ()
     # More variables for the template, which another program chose: a JSON object, as text.
     template_arguments: str = ""
     # Those of the chat's last reply, and once the model is known, those of the next.

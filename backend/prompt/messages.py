@@ -8,6 +8,7 @@ from kvchat.backend.prompt.history import History, HistoryMessage, Layout
 
 ZERO_WIDTH = "\u200b"
 OPENING = "[The chat begins.]"
+SYSTEM_HEADING = "[System]\n"
 # What control tokens usually look like, for a model whose vocabulary is out of reach.
 _USUAL_CONTROLS = (
     r"<[|｜][^<>\s]{1,48}>|<[^<>\s]{1,48}[|｜]>|</?s>|<(?:bos|eos|(?:start|end)_of_turn)>|"
@@ -63,7 +64,7 @@ def _as_spoken(turn: HistoryMessage) -> tuple[str, str]:
     if turn.role == "assistant":
         calls = (f"[Called {call.name} with {call.arguments}]" for call in turn.calls)
         return "assistant", _joined([turn.text, *calls])
-    heading = {"system": "[System]\n", "tool": "[Tool result]\n"}.get(turn.role, "")
+    heading = {"system": SYSTEM_HEADING, "tool": "[Tool result]\n"}.get(turn.role, "")
     return "user", heading + turn.text
 
 

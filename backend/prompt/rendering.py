@@ -64,7 +64,8 @@ class PromptRenderer:
         return build_messages(history, self._controls)
 
     def tools(self, history: History) -> list[dict[str, Any]]:
-        return build_tools(history.tools, self._controls)
+        """Those that the reply may call."""
+        return build_tools(history.options.callable_tools or history.tools, self._controls)
 
     def tool_fields(self, history: History) -> dict[str, object]:
         """What a request needs beside the messages, if the history has tools."""
@@ -80,6 +81,9 @@ class PromptRenderer:
             arguments["reasoning_effort"] = history.options.template_effort
         if chosen := history.options.template_arguments:
             arguments |= json.loads(defused(chosen, self._controls))
+        if history.options.callable_tools and self._engine.dialect.renders_prompts:
+            # The engine reads calls by the request's tools, but its template lists these instead.
+            arguments["tools"] = build_tools(history.tools, self._controls)
         return arguments
 
     def tokens(self, history: History) -> Tokens:

@@ -4,14 +4,18 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import partial
 
 from starlette.applications import Starlette
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
@@ -22,17 +26,22 @@ from kvchat.backend.error_log import log_unforeseen
 from kvchat.backend.events import Delta, Event, Notice, Reading, Report
 from kvchat.backend.home import Home
 from kvchat.backend.replies.request import Outcome
-from kvchat.backend.serve.access import check_access
+from kvchat.backend.serve.access import Access
 from kvchat.backend.serve.answerer import Answerer
 from kvchat.backend.serve.checked_reply import generate_checked
+from kvchat.backend.serve.client_hints import client_hints
 from kvchat.backend.serve.errors import ApiError, api_error
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
+from kvchat.backend.serve.prompt_size import PromptSizes
+from kvchat.backend.serve.protocols.anthropic_messages import AnthropicMessages
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter, WireProtocol
 from kvchat.backend.serve.protocols.openai_chat import ChatCompletions
+from kvchat.backend.serve.protocols.openai_responses import Responses
 from kvchat.backend.serve.protocols.openai_text import TextCompletions
 
-# The first also words the errors of paths that belong to none.
-PROTOCOLS: tuple[WireProtocol, ...] = (ChatCompletions(), TextCompletions())
+_CHAT = ChatCompletions()
+_MESSAGES = AnthropicMessages()
+PROTOCOLS: tuple[WireProtocol, ...] = (_CHAT, TextCompletions(), Responses(), _MESSAGES)
 MOST_REQUESTS = 32
 MOST_BODY_BYTES = 32 * 2**20
 KEEP_ALIVE_SECONDS = 5.0
@@ -93,25 +102,40 @@ class Endpoint:
         self,
         home: Home,
         answerer: Answerer,
+        sizes: PromptSizes,
         parser: Parser,
         model: ServedModel,
-        key: str,
-        is_local: bool,
+        access: Access,
         monitor: Monitor,
     ) -> None:
         self._home, self._answerer, self._parser, self._model = home, answerer, parser, model
-        self._key, self._is_local, self._monitor = key, is_local, monitor
+        self._sizes = sizes
+        self._access = access
+        self._monitor = monitor
         self._numbers = itertools.count(1)
         self._exchanges: set[_Exchange] = set()
         self._threads = ThreadPoolExecutor(MOST_REQUESTS, "kvchat-serve")
-        self._started = int(time.time())
+        self._started = datetime.now(UTC).replace(microsecond=0)
         self._is_stopping = False
         self._ignored_names: set[str] = set()
-        routes = [Route("/v1/models", self._models)]
+        routes = [
+            Route("/health", self._health),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._one_model),
+            Route(f"{_MESSAGES.path}/count_tokens", self._count_tokens, methods=["POST"]),
+        ]
         for protocol in PROTOCOLS:
             routes.append(Route(protocol.path, partial(self._complete, protocol), methods=["POST"]))
         handlers = dict.fromkeys((ApiError, HTTPException, ClientDisconnect), self._refuse)
-        self.app = Starlette(routes=routes, exception_handlers=handlers)
+        cors = Middleware(
+            CORSMiddleware,
+            allow_origins=access.origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            allow_private_network=True,
+        )
+        middleware = [cors] if access.origins else []
+        self.app = Starlette(routes=routes, middleware=middleware, exception_handlers=handlers)
 
     def stop(self) -> None:
         """Cancel all requests, and take no more."""
@@ -122,11 +146,41 @@ class Endpoint:
     def join(self) -> None:
         self._threads.shutdown()
 
+    async def _health(self, request: Request) -> Response:
+        self._access.check_sender(request.headers)
+        if self._is_stopping:
+            raise ApiError(503, "kvchat serve is stopping.")
+        return _json({"status": "ok"})
+
     async def _models(self, request: Request) -> Response:
-        check_access(request.headers, self._key, self._is_local)
-        model = {"id": self._model.name, "object": "model", "created": self._started}
-        model |= {"owned_by": "kvchat", "max_model_len": self._model.context_size}
-        return _json({"object": "list", "data": [model]})
+        self._access.check(request.headers)
+        page = {"has_more": False, "first_id": self._model.name, "last_id": self._model.name}
+        return _json({"object": "list", "data": [self._model_entry()], **page})
+
+    async def _one_model(self, request: Request) -> Response:
+        self._access.check(request.headers)
+        if request.path_params["name"] != self._model.name:
+            problem = f"This server has only the model {self._model.name}."
+            raise ApiError(404, problem, param="model", code="model_not_found")
+        return _json(self._model_entry())
+
+    def _model_entry(self) -> Json:
+        """With the fields of OpenAI's clients, and then those of Anthropic's."""
+        name, size = self._model.name, self._model.context_size
+        entry: Json = {"id": name, "object": "model", "created": int(self._started.timestamp())}
+        entry |= {"owned_by": "kvchat", "max_model_len": size}
+        entry |= {"type": "model", "display_name": name, "created_at": self._started.isoformat()}
+        return entry | {"max_input_tokens": size}
+
+    async def _count_tokens(self, request: Request) -> Response:
+        def count(body: bytes) -> int:
+            try:
+                return self._sizes.count(self._parse(_MESSAGES, body)[0].history)
+            except Exception as error:
+                raise self._explained(error) from error
+
+        self._access.check(request.headers)
+        return _json({"input_tokens": await run_in_threadpool(count, await _read_body(request))})
 
     async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -138,10 +192,11 @@ class Endpoint:
         protocol = next((each for each in PROTOCOLS if each.path == path), None)
         kind = protocol.name if protocol else path
         self._monitor(next(self._numbers), Finished(kind, Outcome(), error))
-        return _failure(protocol or PROTOCOLS[0], error)
+        is_anthropic = path.startswith(_MESSAGES.path) or "anthropic-version" in request.headers
+        return _failure(protocol or (_MESSAGES if is_anthropic else _CHAT), error)
 
     async def _complete(self, protocol: WireProtocol, request: Request) -> Response:
-        check_access(request.headers, self._key, self._is_local)
+        self._access.check(request.headers)
         if self._is_stopping:
             raise ApiError(503, "kvchat serve is stopping.")
         if len(self._exchanges) >= MOST_REQUESTS:
@@ -153,7 +208,7 @@ class Endpoint:
         except BaseException:
             self._exchanges.discard(exchange)
             raise
-        self._threads.submit(self._work, exchange, body, request.headers.get("user-agent", ""))
+        self._threads.submit(self._work, exchange, body, request.headers)
         leaving = asyncio.create_task(_stop_on_disconnect(request, exchange.cancel))
         try:
             # The status is held back for a while, because clients act on a 400 for an overflow.
@@ -169,18 +224,19 @@ class Endpoint:
             return _json(exchange.writer.whole(exchange.outcome))
         return _EventStream(_stream(exchange, exchange.writer, event), exchange.cancel)
 
-    def _work(self, exchange: _Exchange, body: bytes, client: str) -> None:
+    def _work(self, exchange: _Exchange, body: bytes, headers: Mapping[str, str]) -> None:
         failure = None
         try:
-            request = self._parse(exchange, body)
-            generate = partial(self._generate, exchange, client)
+            request, exchange.writer = self._parse(exchange.protocol, body)
+            request = replace(request, hints=client_hints(headers, request))
+            self._log_ignored(exchange, request)
+            # A stream may begin only after this, since its status could then no longer be 400.
+            self._sizes.refuse_overflow(request.history, len(body))
+            exchange.is_streamed = request.stream
+            generate = partial(self._generate, exchange, headers.get("user-agent", ""))
             generate_checked(generate, request, self._model, exchange.post)
         except Exception as error:
-            if (failure := api_error(error)) is None:
-                log_unforeseen(self._home, error)
-                failure = ApiError(
-                    500, "kvchat failed unexpectedly. `kvchat doctor` names the log."
-                )
+            failure = self._explained(error)
         self._exchanges.discard(exchange)
         was_stopped = failure is not None and exchange.cancel.stopped
         kind = exchange.protocol.name
@@ -190,19 +246,26 @@ class Endpoint:
         except Exception as error:
             log_unforeseen(self._home, error)
 
-    def _parse(self, exchange: _Exchange, body: bytes) -> ClientRequest:
+    def _explained(self, error: Exception) -> ApiError:
+        if failure := api_error(error):
+            return failure
+        log_unforeseen(self._home, error)
+        return ApiError(500, "kvchat failed unexpectedly. `kvchat doctor` names the log.")
+
+    def _parse(self, protocol: WireProtocol, body: bytes) -> tuple[ClientRequest, ReplyWriter]:
         images_in_use: Collection[str] = ()
         try:
-            request, exchange.writer = exchange.protocol.parse(body, self._parser, self._model)
+            request, writer = protocol.parse(body, self._parser, self._model)
             images_in_use = request.history.images
         finally:
             self._parser.images.trim(images_in_use)
-        exchange.is_streamed = request.stream
+        return request, writer
+
+    def _log_ignored(self, exchange: _Exchange, request: ClientRequest) -> None:
         names = [name[:40] for name in request.ignored if name[:40] not in self._ignored_names]
         if names and len(self._ignored_names) + len(names) <= _MAX_IGNORED_NAMES:
             self._ignored_names.update(names)
             exchange.post(Notice(f"These fields are ignored: {', '.join(names)}."))
-        return request
 
     def _generate(
         self, exchange: _Exchange, client: str, request: ClientRequest, report: Report

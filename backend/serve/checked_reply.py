@@ -6,7 +6,9 @@ from dataclasses import replace
 
 from kvchat.backend.errors import RequestRefused
 from kvchat.backend.events import Delta, Event, Report
+from kvchat.backend.prompt.tool_messages import parse_arguments
 from kvchat.backend.replies.request import Outcome
+from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.fields import refusal
 from kvchat.backend.serve.parsing import ClientRequest, ServedModel
 
@@ -14,6 +16,7 @@ from kvchat.backend.serve.parsing import ClientRequest, ServedModel
 Generate = Callable[[ClientRequest, Report], Outcome]
 # llama.cpp fails to "initialize samplers" when the start of a continued reply breaks the schema.
 _ABOUT_A_CONSTRAINT = re.compile("grammar|schema|initialize samplers", re.IGNORECASE)
+_UNREADABLE_CALL = "The model wrote a tool call that could not be read. Ask again."
 
 
 def generate_checked(
@@ -23,17 +26,29 @@ def generate_checked(
     constraint = request.constraint
     tool_choice = dict(request.history.options.tool_options).get("tool_choice")
     may_call = bool(request.history.tools) and tool_choice != "none"
+    streamed_calls = 0
+
+    def watch(event: Event) -> None:
+        nonlocal streamed_calls
+        if request.stream and isinstance(event, Delta):
+            streamed_calls = max(streamed_calls, len(event.calls))
+        report(event)
+
     try:
         if may_call and request.sampling.schema is not None and not model.calls_tools_under_schema:
-            outcome = _call_or_follow_schema(generate, request, report)
+            outcome = _call_or_follow_schema(generate, request, watch)
         else:
-            outcome = generate(request, report)
+            outcome = generate(request, watch)
     except RequestRefused as error:
         if constraint and _ABOUT_A_CONSTRAINT.search(error.problem):
             raise refusal(constraint.field, f"cannot be enforced here. {error.problem}") from error
         raise
     # A reply that was cut off says so in its finish reason.
     if outcome.finish_reason not in ("length", "content_filter"):
+        # The start of a call cannot be taken back, so only an error keeps a client from running it.
+        is_broken = any(parse_arguments(call.arguments) is None for call in outcome.calls)
+        if is_broken or streamed_calls > len(outcome.calls):
+            raise ApiError(502, _UNREADABLE_CALL, code="unreadable_tool_call")
         _check(request, outcome)
 
 

@@ -10,6 +10,7 @@ from kvchat.backend.images import Image
 from kvchat.backend.prompt.history import History
 from kvchat.backend.replies.request import Sampling
 from kvchat.backend.serve.constraints import Constraint
+from kvchat.backend.serve.file_cache import FileCache, ReadFile
 from kvchat.backend.serve.image_cache import ImageCache
 
 
@@ -40,6 +41,7 @@ class ServedModel:
     template: str = ""
     takes_grammars: bool = False
     calls_tools_under_schema: bool = True
+    takes_roles_in_any_order: bool = True
 
 
 class Errand(Enum):
@@ -69,17 +71,20 @@ class ClientRequest:
     constraint: Constraint | None = None
     # By a tool's name: what the arguments of its calls must follow.
     strict_tools: Mapping[str, Constraint] = field(default_factory=dict)
-    # The names of the top-level fields that were ignored.
+    # The names of the fields and tools that were left out.
     ignored: tuple[str, ...] = ()
     hints: ClientHints = ClientHints()
 
 
 class Parser:
-    """Fills in the server's defaults, and converts images."""
+    """Fills in the server's defaults, and converts images and files."""
 
-    def __init__(self, defaults: Defaults, convert_image: Callable[[bytes], Image]) -> None:
+    def __init__(
+        self, defaults: Defaults, convert_image: Callable[[bytes], Image], read_file: ReadFile
+    ) -> None:
         self.defaults = defaults
         self.images = ImageCache(convert_image)
+        self.files = FileCache(read_file)
 
     def sampling(
         self,

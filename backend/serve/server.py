@@ -14,9 +14,11 @@ from kvchat.backend.events import EngineReady, Report, ignore
 from kvchat.backend.home import Home
 from kvchat.backend.http.address import is_loopback
 from kvchat.backend.prompt.history import History, Layout, PromptOptions
+from kvchat.backend.serve.access import Access
 from kvchat.backend.serve.answerer import Answerer
 from kvchat.backend.serve.app import Endpoint, Monitor
 from kvchat.backend.serve.parsing import Parser, ServedModel
+from kvchat.backend.serve.prompt_size import PromptSizes
 from kvchat.backend.service import Backend
 from kvchat.backend.turns.jobs import CheckSaved
 
@@ -39,23 +41,33 @@ class Server:
         self.url = f"http://{f'[{shown}]' if ':' in shown else shown}:{port}/v1"
         self._uvicorn: _Uvicorn | None = None
 
-    def start(self, parser: Parser, key: str, monitor: Monitor, report: Report) -> EngineReady:
-        """Start or join the engine."""
+    def start(
+        self,
+        parser: Parser,
+        key: str,
+        monitor: Monitor,
+        report: Report,
+        origins: tuple[str, ...] = (),
+    ) -> EngineReady:
+        """Start or join the engine. Web pages from `origins` may call the server."""
         engine = self._backend.engine(self._target, report, Cancel())
         about = engine.about
         model = ServedModel(
             about.model,
-            about.context_size,
+            about.largest_context,
             engine.template,
             engine.dialect.takes_grammars,
             engine.dialect.calls_tools_under_schema,
+            engine.dialect.takes_roles_in_any_order,
         )
         # This examines the template, which the first request would otherwise wait for.
         empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))
         job = CheckSaved(empty, CachePolicy(owner=""))
         self._backend.runner(job.policy.owner).prepare(self._target, job, ignore, Cancel())
         answerer = Answerer(self._backend, self._target)
-        endpoint = Endpoint(self._home, answerer, parser, model, key, self.is_local, monitor)
+        sizes = PromptSizes(self._backend, self._target)
+        access = Access(key, self.is_local, origins)
+        endpoint = Endpoint(self._home, answerer, sizes, parser, model, access, monitor)
         self._uvicorn = _Uvicorn(endpoint)
         return about
 

@@ -49,7 +49,9 @@ class LlamaCpp(Dialect):
             prompt = apply_template(self._connection, {"messages": messages})
         except RequestRefused:
             return False
-        return all(text in prompt for text in texts)
+        # Some templates gather all system messages at the start.
+        places = [prompt.find(text) for text in texts]
+        return -1 not in places and places == sorted(places)
 
     def tool_fields(self, tools: Sequence[Json], options: Mapping[str, object]) -> Json:
         if not tools:

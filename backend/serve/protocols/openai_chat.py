@@ -1,6 +1,5 @@
 """OpenAI's chat completions."""
 
-import json
 from dataclasses import replace
 from itertools import takewhile
 from typing import ClassVar, Literal
@@ -8,38 +7,41 @@ from typing import ClassVar, Literal
 from pydantic import AliasChoices, Field
 
 from kvchat.backend.events import Delta, ToolCall
-from kvchat.backend.prompt.history import (
-    History,
-    HistoryMessage,
-    Layout,
-    PromptOptions,
-    ToolDefinition,
-)
-from kvchat.backend.prompt.parts import Part, Picture, Reasoning, Text, ToolResult
+from kvchat.backend.prompt.history import HistoryMessage, Role
+from kvchat.backend.prompt.parts import Content, Part, Picture, Reasoning, Text, ToolResult
 from kvchat.backend.replies.request import Outcome
-from kvchat.backend.serve.constraints import Constraint, schema_constraint
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.fields import Fields, Unsupported, read_fields, refusal
-from kvchat.backend.serve.image_cache import ImageCache
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
+from kvchat.backend.serve.protocols.chat_request import (
+    ChatFields,
+    OfferedTool,
+    ToolOffer,
+    as_json_text,
+    chat_request,
+    joined,
+)
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import CompletionWriter, error_body
-from kvchat.backend.serve.protocols.openai_request import Body, Schema, client_request
-from kvchat.backend.serve.protocols.openai_thinking import ThinkingFields
-
-_NO_PARAMETERS: Json = {"type": "object", "properties": {}}
-# kvchat gives the template these variables, and finds the messages in the prompt by them.
-_OWN_VARIABLES = ("messages", "tools", "add_generation_prompt", "bos_token", "eos_token")
+from kvchat.backend.serve.protocols.openai_request import Schema
 
 
 class ImageAddress(Fields):
     url: str
 
 
+class AttachedFile(Fields):
+    unsupported: ClassVar[Unsupported] = {"file_id": ()}
+
+    filename: str | None = None
+    file_data: str = ""
+
+
 class ContentPart(Fields):
-    type: Literal["text", "refusal", "image_url"]
+    type: Literal["text", "refusal", "image_url", "file"]
     text: str = Field("", validation_alias=AliasChoices("text", "refusal"))
     image_url: ImageAddress | str | None = None
+    file: AttachedFile | None = None
 
 
 class CalledFunction(Fields):
@@ -79,22 +81,28 @@ class Tool(Fields):
     function: Function
 
 
-class ChatBody(Body, ThinkingFields):
+class Allowed(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool]
+
+
+class AllowedTools(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+class ChatBody(ChatFields):
     unsupported: ClassVar[Unsupported] = {
-        **Body.unsupported,
-        **ThinkingFields.unsupported,
-        **dict.fromkeys(("functions", "audio", "moderation", "documents", "image_config"), ()),
-        **dict.fromkeys(("system", "chat_template", "generation_prompt"), ()),
+        **ChatFields.unsupported,
+        **dict.fromkeys(("functions", "audio", "documents", "image_config", "system"), ()),
         "function_call": ("none", "auto"),
         "modalities": (["text"],),
         "verbosity": ("medium", "auto"),
-        "add_special_tokens": (False,),
-        "parse_tool_calls": (True,),
     }
 
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[Tool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     continue_final_message: bool | Literal["content"] | None = None
     add_generation_prompt: bool | None = None
@@ -113,22 +121,9 @@ class ChatCompletions:
         if body.web_search_options is not None:
             raise refusal("web_search_options", "is not supported. Leave it out.")
         _check_last_message(body)
-        messages = [_message(message, parser.images) for message in body.messages]
-        system = messages.pop(0).text if messages[0].role == "system" else parser.defaults.system
-        options = PromptOptions(
-            day=parser.defaults.today(),
-            thinking=body.wants_thinking(parser.defaults),
-            effort=body.wanted_effort(parser.defaults),
-            layout=Layout.AS_SENT,
-            tool_options=_tool_options(body),
-            template_arguments=_template_arguments(body, model),
-        )
-        history = History(tuple(messages), options, system, _tools(body))
-        request = client_request(body, history, parser, model)
-        if request.constraint and request.constraint.grammar:
-            request = _held_to_grammar(request, body, request.constraint.field)
-        writer = ChatWriter(model.name, body.wants_usage, body.shows_reasoning)
-        return replace(request, strict_tools=_strict_tools(body)), writer
+        messages = [_message(message, parser) for message in body.messages]
+        request = chat_request(body, messages, _tool_offer(body), parser, model)
+        return request, ChatWriter(model.name, body.wants_usage, body.shows_reasoning)
 
     def error_body(self, error: ApiError) -> Json:
         return error_body(error)
@@ -192,8 +187,6 @@ def _call(call: ToolCall) -> Json:
 
 def _check_last_message(body: ChatBody) -> None:
     """A final assistant message is always continued, and any other is always answered."""
-    if all(message.role in ("system", "developer") for message in body.messages):
-        raise refusal("messages", "has no user message to answer.")
     if body.messages[-1].tool_calls:
         raise refusal("messages", "ends in tool calls, which need results.")
     continues = body.messages[-1].role == "assistant"
@@ -205,25 +198,18 @@ def _check_last_message(body: ChatBody) -> None:
         raise refusal("add_generation_prompt", problem)
 
 
-def _message(message: ChatMessage, image_cache: ImageCache) -> HistoryMessage:
+def _message(message: ChatMessage, parser: Parser) -> HistoryMessage:
     role = "system" if message.role == "developer" else message.role
     content = message.content or message.refusal or ""
-    parts: list[Part] = [Text(content)] if isinstance(content, str) else []
-    for part in () if isinstance(content, str) else content:
-        if part.type != "image_url":
-            # llama.cpp joins text parts in this way too.
-            follows_text = bool(parts) and isinstance(parts[-1], Text)
-            parts.append(Text(("\n" if follows_text else "") + part.text))
-        elif role in ("user", "tool"):
-            address = part.image_url or ""
-            url = address if isinstance(address, str) else address.url
-            parts.append(Picture.of(image_cache.from_address(url)))
-        else:
-            raise refusal("messages", "may have images only in user messages and tool results.")
+    parts: list[Part] = (
+        [Text(content)]
+        if isinstance(content, str)
+        else joined(_content(part, role, parser) for part in content)
+    )
     if role == "assistant":
         parts.append(Reasoning(message.reasoning_content or message.reasoning or ""))
         parts += (
-            ToolCall(call.id or "", call.function.name, _as_text(call.function.arguments))
+            ToolCall(call.id or "", call.function.name, as_json_text(call.function.arguments))
             for call in message.tool_calls or ()
         )
     elif message.tool_call_id is not None:
@@ -231,57 +217,33 @@ def _message(message: ChatMessage, image_cache: ImageCache) -> HistoryMessage:
     return HistoryMessage(role, tuple(parts), name=message.name or "")
 
 
-def _template_arguments(body: ChatBody, model: ServedModel) -> str:
-    """As JSON text. Those that the template never mentions change nothing, and are left out."""
-    given = body.chat_template_kwargs.model_extra if body.chat_template_kwargs else None
-    arguments = {}
-    for name, value in (given or {}).items():
-        if name in _OWN_VARIABLES:
-            raise refusal(f"chat_template_kwargs.{name}", "is set by kvchat. Leave it out.")
-        if not model.template or name in model.template:
-            arguments[name] = value
-    return _as_text(dict(sorted(arguments.items()))) if arguments else ""
+def _content(part: ContentPart, role: Role, parser: Parser) -> Content:
+    if part.type in ("text", "refusal"):
+        return Text(part.text)
+    if role not in ("user", "tool"):
+        problem = "may have images and files only in user messages and tool results."
+        raise refusal("messages", problem)
+    if part.type == "file":
+        if part.file is None:
+            raise refusal("messages", "has a part of type file with no `file`.")
+        return parser.files.from_address(part.file.filename or "file", part.file.file_data)
+    address = part.image_url or ""
+    url = address if isinstance(address, str) else address.url
+    return Picture.of(parser.images.from_address(url))
 
 
-def _held_to_grammar(request: ClientRequest, body: ChatBody, field: str) -> ClientRequest:
-    """A grammar rules from the first token, so it leaves no room for reasoning or for a call."""
-    if body.tools and body.tool_choice != "none":
-        raise refusal(field, "cannot be combined with `tools`. Send only one.")
-    if body.asked_thinking:
-        raise refusal(field, "cannot be combined with thinking. Turn thinking off.")
-    return replace(request, history=request.history.with_options(thinking=False, effort=None))
-
-
-def _as_text(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value or {}, ensure_ascii=False)
-
-
-def _tools(body: ChatBody) -> tuple[ToolDefinition, ...]:
-    functions = [tool.function for tool in body.tools or ()]
-    if isinstance(body.tool_choice, Tool):
-        # The engine ignores a choice by name, so it is shown no other tool.
-        functions = [each for each in functions if each.name == body.tool_choice.function.name]
-    if not functions and body.tool_choice not in (None, "auto", "none"):
-        raise refusal("tool_choice", "asks for a call that none of the `tools` can take.")
-    return tuple(
-        ToolDefinition(f.name, f.description or "", _as_text(f.parameters or _NO_PARAMETERS))
-        for f in functions
-    )
-
-
-def _tool_options(body: ChatBody) -> tuple[tuple[str, str | bool], ...]:
-    options: dict[str, str | bool] = {}
-    if body.tool_choice not in (None, "auto"):
-        options["tool_choice"] = "none" if body.tool_choice == "none" else "required"
-    if body.parallel_tool_calls is False:
-        options["parallel_tool_calls"] = False
-    return tuple(options.items())
-
-
-def _strict_tools(body: ChatBody) -> dict[str, Constraint]:
-    functions = enumerate(tool.function for tool in body.tools or ())
-    return {
-        each.name: schema_constraint(f"tools.{number}.function.parameters", each.parameters)
-        for number, each in functions
-        if each.strict and each.parameters
-    }
+def _tool_offer(body: ChatBody) -> ToolOffer:
+    tools = []
+    for number, function in enumerate(tool.function for tool in body.tools or ()):
+        field, is_strict = f"tools.{number}.function.parameters", bool(function.strict)
+        tools.append(
+            OfferedTool(function.name, function.description, function.parameters, field, is_strict)
+        )
+    offer = ToolOffer(tools, in_parallel=body.parallel_tool_calls is not False)
+    choice = body.tool_choice or "auto"
+    if isinstance(choice, Tool):
+        return replace(offer, mode="required", allowed=[choice.function.name])
+    if isinstance(choice, AllowedTools):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        return replace(offer, mode=choice.allowed_tools.mode, allowed=names)
+    return replace(offer, mode=choice)

@@ -95,6 +95,10 @@ def _counts(outcome: Outcome) -> Json:
         "total_tokens": None if prompt is None or completion is None else prompt + completion,
         "prompt_tokens_details": {"cached_tokens": outcome.counts.reused_tokens},
     }
+    return {"usage": usage, "kvchat": kvchat_counts(outcome)}
+
+
+def kvchat_counts(outcome: Outcome) -> Json:
+    """The object that kvchat adds to a reply of any protocol."""
     times = {"ttft_ms": outcome.ttft_ms, "tokens_per_second": outcome.tokens_per_second}
-    facts = asdict(outcome.counts) | {"completion_tokens": completion} | times
-    return {"usage": usage, "kvchat": facts}
+    return asdict(outcome.counts) | {"completion_tokens": outcome.completion_tokens} | times

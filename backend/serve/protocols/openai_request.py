@@ -1,4 +1,4 @@
-"""The request fields that OpenAI's chat and text completions share.
+"""The request fields that all protocols share.
 
 Besides OpenAI's own, these are the fields that llama.cpp, vLLM, OpenRouter and other servers add.
 """
@@ -15,7 +15,7 @@ from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
 
 Schema = dict[str, JsonValue]
 _Count = Annotated[int, Field(ge=-1, lt=2**31)]
-_Strings = Annotated[list[str], Field(max_length=256)]
+Strings = Annotated[list[str], Field(max_length=256)]
 _LIMITS = ("max_completion_tokens", "max_tokens", "n_predict", "max_new_tokens")
 
 # Python takes False for 0 and True for 1, so each entry covers both spellings.
@@ -77,7 +77,7 @@ class Samplers(Fields):
     dry_base: float | None = None
     dry_allowed_length: _Count | None = None
     dry_penalty_last_n: _Count | None = None
-    dry_sequence_breakers: _Strings | Json[_Strings] | None = None
+    dry_sequence_breakers: Strings | Json[Strings] | None = None
     xtc_probability: float | None = None
     xtc_threshold: float | None = None
     mirostat: Literal[0, 1, 2] | None = Field(
@@ -87,11 +87,11 @@ class Samplers(Fields):
     mirostat_eta: float | None = None
     adaptive_target: float | None = None
     adaptive_decay: float | None = None
-    samplers: str | _Strings | None = None
+    samplers: str | Strings | None = None
     ignore_eos: bool | None = None
     # A bias of false bans the token.
     logit_bias: dict[str, float | bool] | list[tuple[int | str, float | bool]] | None = None
-    stop: str | _Strings | None = None
+    stop: str | Strings | None = None
 
 
 class StreamOptions(Fields):
@@ -144,6 +144,10 @@ class Body(Samplers):
     def wants_usage(self) -> bool:
         return bool(self.stream_options and self.stream_options.include_usage)
 
+    def own_constraints(self) -> Iterator[Constraint]:
+        """Those in fields that only one protocol has."""
+        yield from ()
+
 
 def client_request(
     body: Body, history: History, parser: Parser, model: ServedModel
@@ -192,6 +196,7 @@ def _only_constraint(body: Body, model: ServedModel) -> Constraint | None:
 
 
 def _constraints(body: Body) -> Iterator[Constraint]:
+    yield from body.own_constraints()
     if (wanted := body.response_format) and wanted.type != "text":
         holder = wanted.json_schema or wanted
         yield schema_constraint("response_format", holder.value or {}, holder.strict is not False)

@@ -56,7 +56,7 @@ def test_bad_requests_are_refused_in_openais_shape_and_reach_no_model(served, mo
         (400, "The request", {"json": []}),
         (400, "messages", {"json": {"messages": []}}),
         (400, "messages.0.role", {"json": {"messages": [message("narrator", "a")]}}),
-        (400, "content.0.type", {"json": {"messages": [message("user", [{"type": "file"}])]}}),
+        (400, "content.0.type", {"json": {"messages": [message("user", [{"type": "song"}])]}}),
         (400, "temperature", {"json": HELLO | {"temperature": "hot"}}),
         (400, "only one choice", {"json": HELLO | {"n": 2}}),
         (400, "data:", {"json": image(f"{model.url}/cat.png")}),
