@@ -77,6 +77,16 @@ class Tree:
         siblings = self.siblings(message_id)
         return [each for each in siblings if each.id == message_id or not self.is_aside(each)]
 
+    def prepared_summary(self, message_id: str | None) -> Message | None:
+        """The latest one beside the path to this message, unless a summary on the path is later."""
+        for message in reversed(self.path(message_id)):
+            for child in reversed(self.children(message.id)):
+                if child.role == "summary" and self.is_aside(child):
+                    return child
+            if message.role == "summary":
+                break
+        return None
+
     def path(self, message_id: str | None) -> list[Message]:
         """From a root down to the message."""
         path = []

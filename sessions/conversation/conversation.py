@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Protocol
 
 from kvchat.backend.cache_policy import CachePolicy
@@ -157,9 +157,13 @@ class Conversation(ModelChat):
         """End whatever this chat is doing. A reply keeps its text so far."""
         self.workspace.activities.stop(self.chat.id)
 
-    def compact(self, listener: Listener = ignore) -> Message:
-        """Have the model summarise the older turns. They stay in the tree."""
-        return self._turn(listener).shorten("compact", self.resolve(ACTIVE))
+    def compact(self, listener: Listener = ignore, instructions: str = "") -> Message:
+        """Have the model summarise the older turns, as `instructions` say. They stay in the tree.
+
+        Without instructions, a summary that was prepared in the background is taken.
+        """
+        check_type("instructions", instructions, str)
+        return self._turn(listener).shorten("compact", self.resolve(ACTIVE), instructions.strip())
 
     def keep_latest(self, listener: Listener = ignore) -> Message:
         """Show the model only the latest turns from here on. The rest stay in the tree."""
@@ -191,12 +195,15 @@ class Conversation(ModelChat):
             self.workspace.backend.engine(self.target(), listener, cancel, images)
 
     def prepare(self, listener: Listener = ignore, after: After = ACTIVE) -> None:
-        """Save the last reply, and have the engine ready for a message after `after`."""
+        """Save the last reply, and have the engine ready for a message after `after`.
+
+        If the context is nearly full and cannot grow, a summary is prepared too.
+        """
         from kvchat.backend.turns.jobs import CheckSaved, Resume
 
         kind = Resume if self.workspace.config.cache.background else CheckSaved
         with suppress(Cancelled):
-            self._prepare(kind, after, listener)
+            self._prepare(kind, after, listener, may_summarise=kind is Resume and after is ACTIVE)
 
     def save(self, listener: Listener = ignore) -> None:
         """Wait until the state after the last reply is on disk. It gets there without this too."""
@@ -246,14 +253,15 @@ class Conversation(ModelChat):
         return self._costs(self.settings).of_branches()
 
     def shortening_costs(
-        self, context_size: int | None, prompt_tokens: int | None = None
+        self, context_size: int | None, prompt_tokens: int | None = None, steered: bool = False
     ) -> dict[str, "ShorteningCost"]:
         """What `compact` and `keep_latest` would take, as "compact" and "latest". Needs no engine.
 
         The engine's count of the whole prompt, if it gave one, makes the estimates closer.
+        A summary that is `steered` by instructions has to be written, even if one was prepared.
         """
         costs = self._costs(self.settings)
-        return costs.of_shortening(self.resolve(ACTIVE), context_size, prompt_tokens)
+        return costs.of_shortening(self.resolve(ACTIVE), context_size, prompt_tokens, steered)
 
     def sampler_defaults(self) -> dict[str, float]:
         """What the engine uses for samplers that are not set. Empty if none at hand can tell."""
@@ -288,6 +296,10 @@ class Conversation(ModelChat):
         chat = replace(chat, tools=replace(chat.tools, always=()))
         return self.workspace.add_fork(ChatRecord(chat, tuple(path)), self.chat.id)
 
+    @cached_property
+    def _summary_failed_after(self) -> set[str]:
+        return set()
+
     def _turn(
         self,
         listener: Listener,
@@ -312,6 +324,7 @@ class Conversation(ModelChat):
         make_job: Callable[[History, CachePolicy, bool], "Job"],
         after: After,
         listener: Listener,
+        may_summarise: bool = False,
     ) -> "PrepareResult":
         from kvchat.backend.turns.background import PrepareResult
         from kvchat.backend.turns.jobs import CheckSaved
@@ -326,7 +339,13 @@ class Conversation(ModelChat):
             self.apply_wanted_tools(listener)
             workspace.backend.pin(self.chat.id, pinned_tags(self.tree))
             job = make_job(self.history(end), self.cache_policy(end), after is ACTIVE)
-            return workspace.backend.runner(self.chat.id).prepare(target, job, listener, cancel)
+            result = workspace.backend.runner(self.chat.id).prepare(target, job, listener, cancel)
+            if may_summarise and not isinstance(job, CheckSaved):
+                from kvchat.sessions.conversation.shortening import Shortener
+
+                shortener = Shortener(self, end, self.settings, target, listener, cancel)
+                shortener.prepare(result.tokens, self._summary_failed_after)
+            return result
 
 
 def _changed(settings: ChatSettings, changes: dict[str, object]) -> ChatSettings:

@@ -69,7 +69,7 @@ class Costs:
         return {m.id: costs[tag] for m in self._tree if (tag := branch_tag(m)) in costs}
 
     def of_shortening(
-        self, end: str | None, context_size: int | None, prompt_tokens: int | None
+        self, end: str | None, context_size: int | None, prompt_tokens: int | None, steered: bool
     ) -> dict[str, ShorteningCost]:
         """Raises InputError if the branch that ends at message `end` cannot be shortened."""
         path, boundaries = self._tree.path(end), self._of_boundaries()
@@ -77,6 +77,7 @@ class Costs:
         scale = prompt_tokens / estimate if prompt_tokens and estimate else 1
         work = forecast(
             path,
+            None if steered else self._tree.prepared_summary(end),
             round(self._preamble_tokens * scale),
             context_size,
             lambda text: (round(estimate_tokens(text) * scale), False),

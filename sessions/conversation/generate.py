@@ -42,6 +42,8 @@ class ReplyRequest:
     is_retry: bool = False
     # False for a reply that is stored beside the active branch.
     moves_leaf: bool = True
+    # Whether nobody waits for it. It then ends, with Cancelled, as soon as it is in the way.
+    is_background: bool = False
 
 
 def generate(

@@ -180,8 +180,9 @@ def _summarised(
 ) -> tuple[HistoryMessage, ...]:
     """The summary is an exchange of its own, so that the system prompt's checkpoint still fits."""
     summary, later = seen[0], len(path) - 1 - path.index(seen[0])
+    parts = content_parts(_SUMMARY_OPENING + summary.text, summary.attachments)
     opening = [
-        HistoryMessage.of("user", _SUMMARY_OPENING + summary.text, tag="summary"),
+        HistoryMessage("user", tuple(parts), "summary"),
         HistoryMessage.of("assistant", _SUMMARY_ANSWER, tag="answer"),
         *map(convert, seen[1 : len(seen) - later]),
     ]

@@ -5,33 +5,22 @@ The TUI, `kvchat ask` and the Python API all get their replies here.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.errors import Cancelled, ContextOverflow
-from kvchat.backend.events import Delta, Notice, Reading, Status
-from kvchat.backend.prompt.history import History
 from kvchat.sessions.chat.events import (
-    Event,
     Listener,
-    MessageAdded,
-    MessageFinished,
     TurnIncomplete,
 )
 from kvchat.sessions.chat.records import Message
 from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.conversation.generate import ReplyRequest, generate
-from kvchat.sessions.conversation.histories import with_results_as_seen
 from kvchat.sessions.conversation.model_chat import ModelChat, Schema, Shortening
 from kvchat.sessions.errors import SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
-
-_SHORTENED = {
-    "compact": "Summarised the older turns. The originals are still stored.",
-    "latest": "Kept the latest turns. The older ones are left out of the prompt, but still stored.",
-}
 
 
 @dataclass
@@ -68,10 +57,10 @@ class Turn:
                 self.chat.check_model(self.model)
             return self._run_steps(end, start)
 
-    def shorten(self, way: Shortening, end: str | None) -> Message:
+    def shorten(self, way: Shortening, end: str | None, instructions: str = "") -> Message:
         """Make room in the branch that ends at message `end`. Returns the summary."""
         with self._running(end):
-            return self._shorten(way, end)[0]
+            return self._shorten(way, end, instructions=instructions)[0]
 
     def recover(self, overflow: ContextOverflow, way: Shortening, end: str | None) -> None:
         """Make room, and go on with the turn if the branch ends before its answer."""
@@ -160,54 +149,19 @@ class Turn:
         )
         return generate(self._backend, request, self.listener, self._cancel, store_in=self.chat)
 
-    # Making room
-
     def _shorten(
-        self, way: Shortening, end: str | None, context_size: int | None = None
+        self,
+        way: Shortening,
+        end: str | None,
+        context_size: int | None = None,
+        instructions: str = "",
     ) -> list[Message]:
-        """Store a summary, and a copy of any unanswered message below it. Returns those.
+        from kvchat.sessions.conversation.shortening import Shortener
 
-        `context_size` is what an overflow revealed, which some servers tell in no other way.
-        """
-        from kvchat.sessions.conversation.compaction import (
-            Summariser,
-            leave_out_older,
-            summarise_older,
+        shortener = Shortener(
+            self.chat, end, self._settings, self._target, self.listener, self._cancel
         )
-
-        chat = self.chat
-        policy = chat.cache_policy(end, self._settings)
-
-        def count_tokens(text: str) -> tuple[int, bool]:
-            self._cancel.check()
-            return chat.count_tokens(text)
-
-        def write_summary(history: History, max_tokens: int) -> Message:
-            limited = replace(self._settings, max_tokens=max_tokens, stop=None)
-            request = ReplyRequest(
-                self._target, history, policy, limited, new_message(end, "summary", "")
-            )
-            return generate(self._backend, request, self._report_on_summary, self._cancel)
-
-        engine = self._backend.engine(self._target, self.listener, self._cancel)
-        context_size = context_size or engine.about.context_size
-        model = Summariser(context_size, count_tokens, write_summary, self.listener)
-        path = with_results_as_seen(chat.tree.path(end), chat.chat.tools)
-        method = summarise_older if way == "compact" else leave_out_older
-        added = method(path, chat.history(end, self._settings), model)
-        chat.add(added)
-        for message in added:
-            self.listener(MessageAdded(message))
-        self.listener(MessageFinished(added[0]))
-        self.listener(Notice(_SHORTENED[way]))
-        return added
-
-    def _report_on_summary(self, event: Event) -> None:
-        # A summary does not stream, so progress would rest at "reading 100%" while it is written.
-        if isinstance(event, Reading) and event.position == event.counts.prompt_tokens:
-            self.listener(Status("writing the summary"))
-        elif not isinstance(event, Delta):
-            self.listener(event)
+        return shortener.shorten(way, context_size, instructions)
 
 
 def _step_limit(max_steps: int) -> TurnIncomplete:

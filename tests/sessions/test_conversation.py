@@ -16,6 +16,7 @@ from tests.support.chats import FEW, Session, assert_instant, exchanges, tiny, w
 from tests.support.engines import evaluated_tokens
 from tests.support.exports import turns
 from tests.support.models import REWRITING, tiny_model
+from tests.support.puppet import summarising_model
 from tests.support.stores import lines
 
 STRICT = (
@@ -34,10 +35,9 @@ def test_a_strict_template_takes_an_untidy_history(home):
         assert_instant(session.say(), "disk")
 
 
-@pytest.mark.parametrize("family", ["dense", "hybrid"])
-def test_compacting_extends_the_cached_prompt_and_keeps_the_originals(home, family):
-    with Session(home, tiny(family, ctx_size=2048)) as session:
-        last = session.talk(8, length=120)[-1]
+def test_compacting_extends_the_cached_prompt_and_keeps_the_originals(home):
+    with Session(home, tiny(model=str(summarising_model()), ctx_size=2048)) as session:
+        last = [session.say(f"{words(120, turn)} done") for turn in range(8)][-1]
         state = running_engine(home)
         before = evaluated_tokens(state.url, state.key)
         summary = session.chat.compact()
@@ -54,7 +54,7 @@ def test_compacting_extends_the_cached_prompt_and_keeps_the_originals(home, fami
 
 @pytest.mark.parametrize("way", ["compact", "keep_latest"])
 def test_a_chat_far_longer_than_the_context_can_be_continued(home, way):
-    with Session(home, tiny(ctx_size=1024)) as session:
+    with Session(home, tiny(model=str(summarising_model()), ctx_size=1024)) as session:
         session.write(*exchanges(10, 100), ("user", words(3000)), *exchanges(3)[1:])
         session.chat.prepare()
         with pytest.raises(ContextOverflow, match="1,024"):

@@ -149,6 +149,16 @@ def stepping_model(template, **shape):
     return puppet_model({cue + OPENING: text for cue, text in replies.items()}, template, **shape)
 
 
+SUMMARY = "We spoke of dogs, and of the rain."
+
+
+def summarising_model(**shape):
+    """Ends its summaries, as the tiny models never do. It answers a text that ends in "done"."""
+    replies = {"summary alone.": SUMMARY, "done": "That is all."}
+    cued = {f"{cue}{OPENING}(draft)\n": text for cue, text in replies.items()}
+    return puppet_model(cued, models.REWRITING, **shape)
+
+
 class Steps:
     """The tool for `stepping_model`. Its results ask for more, until it has run `last` times."""
 

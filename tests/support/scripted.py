@@ -39,6 +39,7 @@ class ScriptedServer(ThreadingHTTPServer):
         self.tokens_per_second = tokens_per_second
         self.replies = deque()
         self.requests = []
+        self.finish_reason = "stop"
         self.last_token_at = None
         self._gates = []
 
@@ -110,7 +111,9 @@ class _Handler(BaseHTTPRequestHandler):
                     time.sleep(max(started + sent / pace - time.monotonic(), 0))
                 self._event({"choices": [{"index": 0, "delta": delta}]})
         self.server.last_token_at = time.monotonic()
-        self._event({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]})
+        self._event(
+            {"choices": [{"index": 0, "delta": {}, "finish_reason": self.server.finish_reason}]}
+        )
         # A count that is too low for the prompt would say that the server had cut it.
         read = max(100, int(self.headers["Content-Length"]) // 2)
         self._event({"choices": [], "usage": {"prompt_tokens": read, "completion_tokens": sent}})

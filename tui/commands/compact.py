@@ -20,16 +20,18 @@ _OPTIONS = [
 _KEPT = "Either way, every message stays in /tree."
 
 
-def compact(controller: ChatController, argument: str) -> None:
+def compact(controller: ChatController, instructions: str) -> None:
     controller.require_stored()
     controller.require_idle()
     conversation = controller.conversation
-    costs = _costs(conversation, controller.chat.meter.context_size)
+    costs = _costs(conversation, controller.chat.meter.context_size, steered=bool(instructions))
+    summarise = partial(conversation.compact, instructions=instructions)
 
     def chosen(way: str) -> None:
         if way != "leave":
-            shorten = conversation.compact if way == "compact" else conversation.keep_latest
-            controller.start(shorten, "making room")
+            controller.start(
+                summarise if way == "compact" else conversation.keep_latest, "making room"
+            )
 
     if costs and costs["compact"].is_long:
         options = [*_with_costs(_OPTIONS[:-1], costs), ("leave", "Leave the chat as it is")]
@@ -67,10 +69,13 @@ def offer_to_shorten(controller: ChatController) -> None:
 
 
 def _costs(
-    conversation: "Conversation", context_size: int | None, prompt_tokens: int | None = None
+    conversation: "Conversation",
+    context_size: int | None,
+    prompt_tokens: int | None = None,
+    steered: bool = False,
 ) -> "dict[str, ShorteningCost]":
     try:
-        return conversation.shortening_costs(context_size, prompt_tokens)
+        return conversation.shortening_costs(context_size, prompt_tokens, steered)
     except InputError:
         # By estimate it cannot be done. The engine's own counts decide, if the user tries.
         return {}
