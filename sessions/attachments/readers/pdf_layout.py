@@ -58,8 +58,10 @@ class PageLayout:
         last = self.lines[-1][-1] if self.lines else None
         is_adjacent = last is not None and abs(box.left - last.box.right) < 0.6 * self._height
         script = self._script_of(box, baseline) if is_adjacent else ""
-        # PDFium often breaks the line before or after a superscript.
-        is_same_line = script or (self._script and is_adjacent and baseline == self._baseline)
+        # PDFium often breaks a line at a superscript, or before a cell that has one character.
+        is_level = abs(baseline - self._baseline) < 0.1 * self._height
+        is_same_line = script or (last and is_level and box.left > last.box.left)
+        self._has_space |= self._has_break and not (script or self._script)
         if script:
             character = f"<{script}>{character}</{script}>"
         else:
