@@ -4,15 +4,25 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+# The group of `kvchat ask --each`. Its checkpoints belong to no chat, and give way to all others.
+PILE_GROUP = "pile"
+
 
 class Keep(Enum):
     """What a turn may leave behind. Every turn may start from the checkpoints that exist."""
 
     CHECKPOINTS = auto()
+    # Checkpoints up to the end of its attachments. No later token may reach the disk.
+    ATTACHMENTS = auto()
     # Its state stays in the engine's slot, but is not worth a checkpoint.
     SLOT = auto()
     # No token of it may reach the disk.
     NOTHING = auto()
+
+    @property
+    def hides_slot(self) -> bool:
+        """Whether the slot's record, which is a file, must not hold the turn's tokens."""
+        return self in (Keep.ATTACHMENTS, Keep.NOTHING)
 
 
 @dataclass(frozen=True)
@@ -33,3 +43,8 @@ class CachePolicy:
     summary: str = ""
     # What the last reply's state depended on. None if the chat has never been read.
     conditions: Mapping[str, str] | None = field(default=None, compare=False)
+
+    @property
+    def is_served(self) -> bool:
+        """Whether another program sends the prompts, so that only the cache knows what is old."""
+        return self.group not in ("", PILE_GROUP)

@@ -10,7 +10,7 @@ from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.eviction import next_victims
 from kvchat.backend.checkpoints.index import Index
 from kvchat.backend.checkpoints.packs import Packs, Stored
-from kvchat.backend.checkpoints.records import EVICTED
+from kvchat.backend.checkpoints.records import EVICTED, NO_ROOM_FOR_PILE, PILE_AT_LIMIT, CacheError
 
 _DEFAULT_BYTES = 20 * 10**9
 _LARGEST_PACK = 256 * 2**20
@@ -59,6 +59,17 @@ class Budget:
         index = self._index.path.stat().st_size if self._index.path.exists() else 0
         return self._limit - self.pack_size - 2 * index - _SLACK_BYTES
 
+    def check_room_for_pile(self, db: sqlite3.Connection) -> None:
+        """Raises CacheError if a pile's state, which has just been entered, must not be stored.
+
+        Each question goes through a pile in the same order. Evicting its first files to store its
+        last ones would leave no checkpoint in place for when its turn comes.
+        """
+        if ledger.pile_bytes(db) > self._limit // 2:
+            raise CacheError(PILE_AT_LIMIT)
+        if _total(db, "SELECT sum(length) FROM chunks") > self.room() * _LOW_WATER:
+            raise CacheError(NO_ROOM_FOR_PILE)
+
     def enforce(self, newcomer: int | None = None) -> None:
         """Evict and rewrite until the packs, with the chunks still to be written, fit."""
         room = max(self.room(), 0)
@@ -78,7 +89,7 @@ class Budget:
                 return live
             victims = next_victims(ledger.held(db), live - room * _LOW_WATER)
             # What matters goes only when it must, not to reach the low water.
-            spare = [v for v in victims if not (v.latest or v.pinned or v.id == newcomer)]
+            spare = [v for v in victims if v.pile or not (v.latest or v.pinned or v.id == newcomer)]
             if live <= room and not spare:
                 return live
             for victim in spare or victims[:1]:

@@ -22,6 +22,8 @@ class EvictionCandidate:
     extra: bool = False
     # Kept only as progress through a long text.
     progress: bool = False
+    # Kept only for `ask --each`.
+    pile: bool = False
 
 
 def next_victims(
@@ -45,6 +47,8 @@ def next_victims(
 
 
 def _worth(held: EvictionCandidate) -> tuple[int, float, float]:
+    if held.pile:
+        return -1, held.used_at, held.id
     if held.latest:
         return 5, held.used_at, held.id
     if held.pinned:

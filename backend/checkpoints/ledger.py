@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from itertools import chain
 
+from kvchat.backend.cache_policy import PILE_GROUP
 from kvchat.backend.checkpoints.chunks import from_runs, to_runs
 from kvchat.backend.checkpoints.eviction import EvictionCandidate
 from kvchat.backend.checkpoints.packs import Stored
@@ -29,7 +30,8 @@ _HELD = f"""
 SELECT c.id, c.parent, c.length - coalesce(before.length, 0), c.used_at,
        coalesce(max(m.latest), 0), coalesce(max({_PINNED}), 0),
        min(s.can_cut_back AND c.parent IS NOT NULL AND {_OWNER_KEEPS_A_CHILD}),
-       coalesce(min(m.kind != 'MESSAGE'), 0), coalesce(min(m.kind = 'PROGRESS'), 0)
+       coalesce(min(m.kind != 'MESSAGE'), 0), coalesce(min(m.kind = 'PROGRESS'), 0),
+       coalesce(min(m.owner_group = '{PILE_GROUP}'), 0)
 FROM checkpoints c
 LEFT JOIN checkpoints before ON before.id = c.parent
 LEFT JOIN spaces s ON s.key = c.key
@@ -185,6 +187,16 @@ def held(db: sqlite3.Connection, remote_prefix: str | None = None) -> list[Evict
         EvictionCandidate(id, parent, gap, own.get(id, 0), used_at, *map(bool, flags))
         for id, parent, gap, used_at, *flags in rows
     ]
+
+
+def pile_bytes(db: sqlite3.Connection) -> int:
+    """The size of the checkpoints that only `ask --each` keeps. A shared chunk counts once."""
+    only_piles = """SELECT c.id FROM checkpoints c JOIN marks m USING (key, digest)
+        GROUP BY c.id HAVING min(m.owner_group = ?)"""
+    states = [state for (state,) in db.execute(only_piles, (PILE_GROUP,))]
+    ids = {chunk for state in states for chunk in chunk_ids(db, state)}
+    size = "SELECT total(length) FROM chunks WHERE id BETWEEN ? AND ?"
+    return int(sum(db.execute(size, run).fetchone()[0] for run in to_runs(sorted(ids))))
 
 
 def _count_uses(

@@ -13,6 +13,8 @@ EVICTED = "the checkpoint was evicted to stay within the cache budget"
 THINNED = "the checkpoint was thinned out"
 DAMAGED = "the checkpoint was damaged"
 TOO_LARGE = "the state is larger than the cache budget"
+PILE_AT_LIMIT = "the checkpoints of `ask --each` have reached half of the cache budget"
+NO_ROOM_FOR_PILE = "the checkpoints of chats leave no room for those of `ask --each`"
 
 
 class CacheError(KvchatError):

@@ -3,10 +3,11 @@
 import sqlite3
 from collections.abc import Callable
 
+from kvchat.backend.cache_policy import PILE_GROUP
 from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.boundary_index import put_boundary
 from kvchat.backend.checkpoints.eviction import next_victims
-from kvchat.backend.checkpoints.records import BoundaryId, CacheNamespace
+from kvchat.backend.checkpoints.records import BoundaryId, CacheError, CacheNamespace
 from kvchat.backend.checkpoints.store import CheckpointStore
 from kvchat.backend.tokens import Tokens, token_digest
 
@@ -28,6 +29,8 @@ def add_remote(
         put_boundary(db, namespace, boundary_id, tokens)
         _drop_same(db, namespace, tokens)
         while len(held := ledger.held(db, prefix)) >= len(names):
+            if boundary_id.group == PILE_GROUP:
+                raise CacheError("only a few checkpoints are kept on a remote server")
             ledger.drop(db, next_victims(held)[0].id, _REPLACED)
         taken = {row[0] for row in db.execute("SELECT remote_name FROM checkpoints")}
     name = next(name for name in names if name not in taken)

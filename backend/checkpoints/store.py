@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
+from kvchat.backend.cache_policy import PILE_GROUP
 from kvchat.backend.checkpoints import ledger
 from kvchat.backend.checkpoints.assembly import assemble, relative, split_slot_file
 from kvchat.backend.checkpoints.boundary_index import BoundaryIndex, put_boundary
@@ -125,6 +126,8 @@ class CheckpointStore:
                         return
                     ledger.drop(db, row[0], None)
                 added, novel = _enter(db, namespace, boundary_id, tokens, pieces)
+                if boundary_id.group == PILE_GROUP:
+                    budget.check_room_for_pile(db)
             budget.enforce(newcomer=added)
             with self.index.transaction(write=False) as db:
                 if not db.execute(exists, state).fetchone():

@@ -68,7 +68,7 @@ class SlotCheckpoints:
         self.engine = engine
         self.policy = policy
         self.exact = policy.exact
-        self.read_only = policy.keep is not Keep.CHECKPOINTS
+        self.read_only = policy.keep not in (Keep.CHECKPOINTS, Keep.ATTACHMENTS)
         self.image_prompts = ImagePrompts(engine.api, engine.vision)
         self.namespace = namespace_of(engine, policy.scope, policy.exact)
         self.user = SlotUser(policy.owner, self.namespace.key, policy.scope, policy.group)

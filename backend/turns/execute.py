@@ -100,7 +100,7 @@ class Executor:
             goes_on = consume(self._follow(goal.tokens, chunks))
 
         try:
-            if policy.keep is Keep.NOTHING:
+            if policy.keep.hides_slot:
                 slot.reveal(policy.owner)
             self._reach(goal, generate)
         except (EngineError, ContextOverflow):
@@ -108,9 +108,9 @@ class Executor:
             raise
         finally:
             # Releasing a slot writes its tokens to its record, unless they are hidden or gone.
-            if policy.keep is Keep.NOTHING and goes_on:
+            if policy.keep.hides_slot and goes_on:
                 slot.hide()
-            elif policy.keep is Keep.NOTHING:
+            elif policy.keep.hides_slot:
                 slot.invalidate()
 
     def _reach(self, goal: Goal, generate: Callable[[], None]) -> None:
@@ -173,7 +173,7 @@ class Executor:
         checkpoints, slot, start = self._checkpoints, self._slot, self._start
         keeps_all = slot.contents and start.action is Action.KEEP
         keeps_all = keeps_all and slot.holds(tokens[: start.position])
-        if not keeps_all or checkpoints.read_only:
+        if not keeps_all or checkpoints.policy.keep is not Keep.CHECKPOINTS:
             save_unsaved(checkpoints.cache, slot)
         if start.checkpoint:
             self._restore(start.checkpoint)
@@ -218,7 +218,7 @@ class Executor:
             is_last = checkpoints.exact or end + step // 2 >= len(target)
             self._read(target if is_last else images.at_least(target, end))
             is_worth_keeping = self.position - self._saved >= min(_MIN_KEPT_PROGRESS, 2 * step)
-            may_keep = not (checkpoints.exact or checkpoints.read_only)
+            may_keep = checkpoints.policy.keep is Keep.CHECKPOINTS and not checkpoints.exact
             if goal.progress and is_worth_keeping and may_keep:
                 slot.set_unsaved(replace(goal.progress.id, position=self.position))
             if not is_last:

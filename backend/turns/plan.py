@@ -21,6 +21,9 @@ _LAST_TOKENS = 32
 _MAX_PROGRESS_SAVES = 8
 # The points that `/tree` and a miss's reason ask about, whether or not they have a checkpoint.
 _RECORDED = (BoundaryKind.MESSAGE, BoundaryKind.ATTACHMENTS)
+# In a chat of one message, these end before its question. No stored state of a pile holds a
+# question, so none can diverge inside one.
+_BEFORE_THE_QUESTION = (BoundaryKind.MESSAGE, BoundaryKind.ATTACHMENTS, BoundaryKind.DIVERGENCE)
 _NEVER_SAVED = "the engine stopped before the state was saved"
 
 
@@ -174,7 +177,9 @@ class _Walk:
         if self._policy.exact:
             # Exact mode goes on from each state only after saving and loading it.
             return Decision.SAVE
-        if self._policy.keep is not Keep.CHECKPOINTS:
+        keep = self._policy.keep
+        is_kept = keep is Keep.ATTACHMENTS and point.kind in _BEFORE_THE_QUESTION
+        if not (is_kept or keep is Keep.CHECKPOINTS):
             return Decision.SKIP
         back_to_back = point.position < self._goal.back_to_back_until
         return decide(point.id, self._costs_at(point), back_to_back)

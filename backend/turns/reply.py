@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from kvchat.backend.cache_policy import Keep
 from kvchat.backend.checkpoints.records import BoundaryKind
 from kvchat.backend.errors import ContextOverflow, LargerContext
-from kvchat.backend.events import Reading, Restored, Status
+from kvchat.backend.events import Reading, Restored, SaveState, Status
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.prompt.save_points import Prompt, SavePoint
@@ -98,6 +99,8 @@ class Reply:
         self._executor = Executor(checkpoints, slot, request.cancel, self)
         with checkpoints.cache.packer.paused() as self._resume_packing:
             self._executor.answer(self._goal(), body, self._stream)
+        if request.policy.keep is Keep.ATTACHMENTS:
+            self._report_refused_save()
         reused = outcome.counts.reused_tokens
         if outcome.counts.cache_source == "disk" and reused and not self._is_counted:
             seconds = checkpoints.speed.read_seconds(reused)
@@ -107,6 +110,12 @@ class Reply:
             return True
         outcome.filled_context = self._context if self._allowance == self._room else None
         return False
+
+    def _report_refused_save(self) -> None:
+        """No save follows this reply, so nothing else would tell that a checkpoint is missing."""
+        self._checkpoints.cache.packer.finish()
+        if (save := self._executor.last_save) and (problem := save.result()):
+            self._request.report(SaveState("unsaved", len(self._tokens), problem))
 
     def _goal(self) -> Goal:
         request, length = self._request, len(self._tokens)
@@ -124,7 +133,7 @@ class Reply:
 
     def _points(self, position: int, agreed: int) -> list[SavePoint]:
         prompt, history, policy = self._prompt, self._request.history, self._request.policy
-        if policy.group and agreed > position + NEGLIGIBLE:
+        if policy.is_served and agreed > position + NEGLIGIBLE:
             # Other programs send whole prompts, so whatever one has sent before is older history.
             self._old = max(self._old, agreed)
         # These may have been read already: for another chat, or while the question was typed.
@@ -194,7 +203,7 @@ class Reply:
     def _explain(self, begin: Begin) -> str | None:
         request, checkpoints, position = self._request, self._checkpoints, begin.start.position
         expected = max(self._old, self._question_start)
-        if request.policy.group and position < expected - NEGLIGIBLE:
+        if request.policy.is_served and position < expected - NEGLIGIBLE:
             change = describe_change(checkpoints, request.history, self._tokens, expected)
             if change:
                 # A system prompt that was read before, but for a few words, is not new.

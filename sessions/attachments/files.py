@@ -1,6 +1,7 @@
 """Reads one file that goes with a message: text, code, a document or an image."""
 
 import stat
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -63,6 +64,22 @@ def read_parts(
             _check_size(path, name, MAX_IMAGE_BYTES)
             return image_tiles(name, path.read_bytes())
     return (read_attachment(path, name, charset, images=False),)
+
+
+def parts_of_bytes(raw: bytes, name: str) -> tuple[Attachment, ...]:
+    """As `read_parts`. With no suffix to go by, only images, PDFs and RTF are told from text."""
+    if is_image(raw):
+        return image_tiles(name, raw)
+    if kind_of("", raw[:SAMPLE_BYTES]):
+        with tempfile.TemporaryDirectory(prefix="kvchat-") as folder:
+            (path := Path(folder, "document")).write_bytes(raw)
+            return read_parts(path, name)
+    if len(raw) > MAX_ATTACHMENT_BYTES:
+        limit = format_bytes(MAX_ATTACHMENT_BYTES)
+        raise InputError(
+            f"{name} is over the limit of {limit}.", "Send only the part that matters."
+        )
+    return (_decoded(raw, name),)
 
 
 def read_lines(path: Path, name: str, wanted: Lines) -> Attachment:

@@ -98,7 +98,7 @@ def read_expanded(paths: Sequence[str]) -> Material:
     """Reads the paths that a shell made of a glob, and leaves out what the glob itself would."""
     name = " ".join(paths) if len(paths) <= 3 else f"{paths[0]} and {len(paths) - 1:,} more"
     images = {shown_name(Path(path)) for path in paths if path.lower().endswith(IMAGE_SUFFIXES)}
-    return _read_entries(name, _within_limits(name, _expanded_entries(paths)), images)
+    return _read_entries(name, _within_limits(name, expanded_entries(paths)), images)
 
 
 def read_source(source: Source) -> Material:
@@ -192,7 +192,7 @@ def list_folder(folder: Folder) -> list[Entry]:
     return _within_limits(source_name(folder), named)
 
 
-def _expanded_entries(paths: Sequence[str]) -> Iterator[Entry]:
+def expanded_entries(paths: Sequence[str]) -> Iterator[Entry]:
     """The glob is taken to have started from the deepest folder that holds all the paths."""
     # One glob gives paths with one anchor: all relative, or all from the same drive.
     for _, group in groupby(map(Path, paths), lambda path: path.anchor):

@@ -1,9 +1,8 @@
 """`kvchat ask`: one turn, for scripts and pipes."""
 
-import json
 import sys
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -11,26 +10,23 @@ import click
 
 from kvchat.backend.engine.target import ServerTarget
 from kvchat.backend.errors import ContextOverflow, KvchatError
-from kvchat.backend.events import Delta, Restored, SaveState
-from kvchat.sessions.chat.events import MessageAdded, MessageFinished, TurnIncomplete
-from kvchat.sessions.chat.records import Message, Run
 from kvchat.sessions.errors import NotFound, SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli import inputs
 from kvchat.tui.cli.options import allow_option, chat_options, json_option, tools_option
-from kvchat.tui.cli.output import QuietProgress, counts_line, note, print_json, say
-from kvchat.tui.cli.steps import describe_progress, turn_fields
-from kvchat.tui.printable import printable
-from kvchat.tui.render.progress import describe_restore
-from kvchat.tui.wording import counted, describe_shortening
+from kvchat.tui.cli.output import note
+from kvchat.tui.cli.reply_printer import INCOMPLETE, ReplyPrinter
+from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.conversation.model_chat import Shortening
 
-# The exit status when the reply is not a whole answer.
-INCOMPLETE = 3
 _OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the latest turns"}
+_FOR_PILES = (
+    "To ask about each file separately, use --each in place of --attach. "
+    "To let the model search the files, use --tools files --allow files."
+)
 
 
 @click.command(cls=inputs.AttachingCommand)
@@ -43,8 +39,16 @@ _OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the la
 @click.option(
     "--attach",
     multiple=True,
+    type=click.Path(allow_dash=True),
+    help="Add a file, a folder, a glob, `FILE:10-40`, an address, or `-` for piped input. "
+    "May be repeated.",
+)
+@click.option(
+    "--each",
+    multiple=True,
     type=click.Path(),
-    help="Add a file, a folder, a glob, `FILE:10-40` or an address. May be repeated.",
+    metavar="SOURCE",
+    help="Ask about each file of a folder or glob separately. No chat is stored.",
 )
 @click.option(
     "--schema",
@@ -79,6 +83,7 @@ def ask(
     retry: bool,
     extend: bool,
     attach: tuple[str, ...],
+    each: tuple[str, ...],
     schema_file: Path | None,
     prompt: str | None,
     extract: bool,
@@ -99,14 +104,28 @@ def ask(
         raise click.UsageError(f"{again or '--at'} needs -c or --chat CHAT. {hint}".strip())
     if again and (words or prompt or attach or (retry and extend) or at == "root"):
         raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
+    if each and (chat or again or at or overflow or len(each) > 1):
+        raise click.UsageError("--each takes one source, and goes on in no chat.")
+    if inputs.is_piped_attached(attach) and no_stdin:
+        raise click.UsageError("--attach - reads piped input, which --no-stdin leaves unread.")
+    reads_pipe = not (no_stdin or inputs.is_piped_attached(attach))
     if prompt is not None:
         words = (inputs.expand_prompt(prompt, words),)
     schema = inputs.read_schema(schema_file)
-    materials, attachments = inputs.read_materials(attach)
+    if each:
+        from kvchat.tui.cli.each import PileQuestion, ask_each
+
+        files = inputs.list_each(each[0])
+        piped = inputs.read_piped(optional=bool(words)) if reads_pipe else ""
+        if not (text := "\n\n".join(filter(None, [" ".join(words), piped]))).strip():
+            raise click.UsageError("Give the question as TEXT, or pipe it in.")
+        shared = inputs.read_materials(attach)
+        question = PileQuestion(text, *shared, settings, schema, logprobs, tool_sets, allow)
+        click.get_current_context().exit(ask_each(files, question, not no_save, as_json, extract))
     from kvchat.sessions.conversation.editing import ACTIVE
     from kvchat.sessions.workspace import Workspace
 
-    with Workspace() as workspace, _Printer(as_json, extract) as printer:
+    with Workspace() as workspace, ReplyPrinter(as_json, extract) as printer:
         if no_save:
             conversation = workspace.temporary_chat(settings, chat)
         elif chat:
@@ -115,6 +134,11 @@ def ask(
             conversation = workspace.new_chat(settings)
         if extend and schema_file and not conversation.is_mid_turn(at or ACTIVE):
             raise click.UsageError("A schema holds from a reply's start, so use --retry with it.")
+        if not again:
+            after = None if at == "root" else at or conversation.chat.active_message_id
+            # A wrong id must be found before the pipe is drained, or its text would be lost.
+            after = conversation.resolve(after)
+        materials, attachments = inputs.read_materials(attach)
         conversation.needs_logprobs = logprobs
         conversation.on_overflow = _OverflowChoice(conversation, overflow, printer)
         if tool_sets is not None:
@@ -127,10 +151,7 @@ def ask(
         may_be_cut = bool(overflow) and isinstance(conversation.target(), ServerTarget)
         printer.prints_last_reply_only = has_late_schema or (may_be_cut and not sys.stdout.isatty())
         if not again:
-            after = None if at == "root" else at or conversation.chat.active_message_id
-            # A wrong id must be found before the pipe is drained, or its text would be lost.
-            after = conversation.resolve(after)
-            piped = "" if no_stdin else inputs.read_piped(optional=bool(words or attach))
+            piped = inputs.read_piped(optional=bool(words or attach)) if reads_pipe else ""
             text = "\n\n".join(filter(None, [" ".join(words), piped]))
             if not (text.strip() or attach):
                 raise click.UsageError("Give the message as TEXT, or pipe it in.")
@@ -154,21 +175,9 @@ def ask(
             if reply.tool_calls and not no_save:
                 # The turn was cut short, so only its last step has been saved.
                 conversation.prepare(printer)
-        is_whole = reply.warning is None or _ends_at_users_limit(conversation, reply)
-    if printer.turn_warnings or not is_whole:
+        is_whole = printer.is_whole_answer(conversation, reply)
+    if not is_whole:
         click.get_current_context().exit(INCOMPLETE)
-
-
-def _ends_at_users_limit(conversation: "Conversation", reply: Message) -> bool:
-    """Whether it is an answer that was cut only because it reached the length that the user set."""
-    run, limit = reply.run or Run(), conversation.settings.max_tokens
-    if limit is None and isinstance(target := conversation.target(), ServerTarget):
-        profile = json.loads(target.body)
-        limit = profile.get("max_tokens") or profile.get("max_completion_tokens")
-    if run.finish_reason != "length" or not isinstance(limit, int) or not reply.text.strip():
-        return False
-    # A reply with fewer tokens was cut by the end of the context, or by the server's own limit.
-    return run.completion_tokens is None or run.completion_tokens >= limit
 
 
 def _chosen_chat(chat: str | None, latest: bool) -> str | None:
@@ -180,173 +189,18 @@ def _chosen_chat(chat: str | None, latest: bool) -> str | None:
     return next(iter(chosen), None)
 
 
-def result_fields(chat_id: str | None, reply: Message) -> dict[str, object]:
-    """Without a `chat_id` nothing was stored, so no id is given."""
-    run = reply.run or Run()
-    fields: dict[str, object] = {
-        "chat_id": chat_id,
-        "user_message_id": chat_id and reply.parent_id,
-        "message_id": chat_id and reply.id,
-        "text": reply.text,
-        "reasoning": reply.reasoning,
-        "finish_reason": run.finish_reason,
-        "warning": reply.warning,
-        **asdict(run.counts),
-        "completion_tokens": run.completion_tokens,
-        "ttft_ms": run.ttft_ms and round(run.ttft_ms, 1),
-        "tokens_per_second": run.tokens_per_second and round(run.tokens_per_second, 2),
-        "model": run.model,
-        "seed": run.seed,
-        "drafted_tokens": run.drafted_tokens,
-        "accepted_tokens": run.accepted_tokens,
-    }
-    return fields if run.logprobs is None else fields | {"logprobs": _whole_logprobs(run)}
-
-
-def _whole_logprobs(run: Run) -> tuple[float, ...] | None:
-    """None if the server gave no values, or left out those of the tokens that it drafted."""
-    is_useless = _missing_logprobs(run) and (run.accepted_tokens or not run.logprobs)
-    return None if is_useless else run.logprobs
-
-
-def _missing_logprobs(run: Run) -> int:
-    if run.logprobs is None or run.completion_tokens is None:
-        return 0
-    # The token that ends a reply is counted, but has no value.
-    expected = run.completion_tokens - (run.finish_reason != "length")
-    return max(expected - len(run.logprobs), 0)
-
-
-class _Printer(QuietProgress):
-    """Streams the reply to stdout, and all else to stderr."""
-
-    def __init__(self, as_json: bool, extracts: bool = False) -> None:
-        super().__init__()
-        self.prints_last_reply_only = False
-        self._held_text: list[str] = []
-        # Why the turn is not a whole answer, where its last reply does not show that.
-        self.turn_warnings: list[str] = []
-        self._as_json = as_json
-        self._extracts = extracts
-        self._last = "\n"
-        self._thinking = False
-        self._restored: Restored | None = None
-
-    def __call__(self, event: object) -> None:
-        if isinstance(event, TurnIncomplete) and event.warning not in self.turn_warnings:
-            self.turn_warnings.append(event.warning)
-        if isinstance(event, Delta):
-            self._write(event)
-        elif isinstance(event, MessageAdded | MessageFinished):
-            if isinstance(event, MessageAdded):
-                self._held_text.clear()
-            self._show_step(event.message)
-        elif isinstance(event, Restored):
-            self._restored = event
-        elif isinstance(event, SaveState) and event.state == "unsaved":
-            note(f"This turn's state was not saved: {event.reason}.")
-        else:
-            super().__call__(event)
-
-    def __exit__(self, *error: object) -> None:
-        self.clear()
-        with suppress(OSError):
-            self._end_line()
-
-    def end(self, conversation: "Conversation", reply: Message) -> None:
-        self.clear()
-        code = self._first_code_block(reply) if self._extracts else None
-        if not self._as_json:
-            self._write_text((code or "") if self._extracts else "".join(self._held_text))
-        self._end_line()
-        chat_id = None if conversation.is_temporary else conversation.chat.id
-        if reply.warning:
-            if self._thinking:
-                note("")
-            note(_describe_warning(chat_id, reply))
-        if reply.run and (missing := _missing_logprobs(reply.run)):
-            note(f"The engine gave no log-probability for {counted(missing, 'token')}.")
-        if self._as_json:
-            turn = turn_fields(conversation.tree, reply, is_stored=bool(chat_id))
-            warning = "; ".join(filter(None, [reply.warning, *self.turn_warnings])) or None
-            extracted = {"code": code} if self._extracts else {}
-            print_json(result_fields(chat_id, reply) | turn | {"warning": warning} | extracted)
-        elif reply.run and (sys.stderr.isatty() or reply.run.counts.miss_reason):
-            if self._restored and reply.run.counts.cache_source == "disk":
-                note(describe_restore(self._restored), dim=True)
-            where = f"chat {chat_id}" if chat_id else "not stored"
-            note(f"{where} · {counts_line(reply.run)}", dim=True)
-
-    def _first_code_block(self, reply: Message) -> str | None:
-        """Without a whole block, the reply is not the answer that was asked for."""
-        from kvchat.sessions.markup.code_blocks import find_code_blocks
-
-        block = next(iter(find_code_blocks(reply.text)), None)
-        if block is None:
-            self.turn_warnings.append("without a code block")
-            # With --no-save this is the only place where the reply can be read.
-            note(f"The reply has no code block{'.' if self._as_json else ':'}")
-            if not self._as_json:
-                note(reply.text)
-            return None
-        if not block.is_closed and reply.warning:
-            self.turn_warnings.append("ended inside its code block")
-        return block.code
-
-    def _show_step(self, message: Message) -> None:
-        if lines := describe_progress(message):
-            self.clear()
-            self._end_line()
-        for line in lines if sys.stderr.isatty() else ():
-            note("\n" * self._thinking + line, dim=True)
-            self._thinking = False
-
-    def _write(self, delta: Delta) -> None:
-        self.clear()
-        if self._as_json:
-            return
-        if delta.reasoning and sys.stderr.isatty():
-            click.secho(printable(delta.reasoning), err=True, nl=False, dim=True)
-            self._thinking = True
-        if self.prints_last_reply_only or self._extracts:
-            self._held_text.append(delta.text)
-        else:
-            self._write_text(delta.text)
-
-    def _write_text(self, text: str) -> None:
-        if not text:
-            return
-        if self._thinking:
-            note("\n")
-            self._thinking = False
-        say(text, end="")
-        self._last = text[-1]
-
-    def _end_line(self) -> None:
-        if self._last != "\n":
-            self._last = "\n"
-            click.echo()
-
-
-def _describe_warning(chat_id: str | None, reply: Message) -> str:
-    problem = f"The reply was {reply.warning}."
-    if chat_id is None:
-        return problem
-    if reply.can_continue:
-        return f"{problem} To go on: kvchat ask --chat {chat_id} --continue"
-    return f"{problem} To ask again: kvchat ask --chat {chat_id} --retry"
-
-
 @dataclass
 class _OverflowChoice:
     """How to make room: as --overflow says, or as the user chooses the first time."""
 
     conversation: "Conversation"
     way: "Shortening | None"
-    printer: _Printer
+    printer: ReplyPrinter
 
     def __call__(self, error: ContextOverflow) -> "Shortening | None":
         self.printer.clear()
+        if _files_cannot_fit(self.conversation, error):
+            return None
         self.way = self.way or _offer(self.conversation, error)
         if self.way:
             note("The chat outgrew the context.")
@@ -368,9 +222,21 @@ def _offer(conversation: "Conversation", error: ContextOverflow) -> "Shortening 
     return None if choice == "cancel" else cast("Shortening", choice)
 
 
+def _files_cannot_fit(conversation: "Conversation", error: ContextOverflow) -> bool:
+    """Whether the last message has attachments, and would not fit even in an empty chat."""
+    from kvchat.sessions.conversation.excess import excess_of
+
+    excess = excess_of(conversation, error)
+    return excess is not None and not excess.shortening_can_help
+
+
 def _with_resume_command(
     error: KvchatError, conversation: "Conversation", posted: bool
 ) -> KvchatError:
+    if isinstance(error, ContextOverflow) and conversation.leaf and conversation.leaf.attachments:
+        can_shorten = not _files_cannot_fit(conversation, error)
+        first = error.next_step if can_shorten else "Attach less, or raise --ctx-size."
+        error = KvchatError(error.problem, f"{first}\n{_FOR_PILES}")
     if conversation.is_temporary or isinstance(error, SchemaViolation):
         return KvchatError(error.problem, error.next_step)
     command, leaf = f"kvchat ask --chat {conversation.chat.id}", conversation.leaf

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from kvchat.backend.cache_policy import PILE_GROUP
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.home import Home
 from kvchat.backend.units import format_bytes, format_seconds
@@ -27,20 +28,22 @@ def cache(context: click.Context, as_json: bool) -> None:
     stats = _store().stats()
     deduplicated = max(stats.state_bytes - stats.bytes, 0)
     served_count = stats.checkpoints_by_group.get("served", 0)
+    pile_count = stats.checkpoints_by_group.get(PILE_GROUP, 0)
     if as_json:
         fields = asdict(stats) | {"path": str(stats.path), "served_checkpoints": served_count}
         del fields["checkpoints_by_group"], fields["usage"]
-        print_json(fields | {"deduplicated_bytes": deduplicated})
+        print_json(fields | {"each_checkpoints": pile_count, "deduplicated_bytes": deduplicated})
         return
     saved = f"{stats.tokens_saved:,} tokens not read again"
     if stats.seconds_saved:
         saved += f", about {format_seconds(stats.seconds_saved)} of waiting"
     served = f", {served_count:,} of them for `kvchat serve`" if served_count else ""
+    piles = f", {pile_count:,} of them for `kvchat ask --each`" if pile_count else ""
     print_table(
         [
             ("folder", str(stats.path)),
             ("size", f"{format_bytes(stats.bytes)} of a {format_bytes(stats.budget)} budget"),
-            ("checkpoints", f"{stats.checkpoints:,}{served}"),
+            ("checkpoints", f"{stats.checkpoints:,}{served}{piles}"),
             ("deduplication", f"saved {format_bytes(deduplicated)}"),
             ("so far", saved),
         ]
@@ -48,11 +51,16 @@ def cache(context: click.Context, as_json: bool) -> None:
 
 
 @cache.command()
-def clear() -> None:
+@click.option("--each", "only_piles", is_flag=True, help="Only those of `kvchat ask --each`.")
+def clear(only_piles: bool) -> None:
     """Delete every checkpoint. Chats stay, and are read again when they are next used."""
     store = _store()
     size = store.stats().bytes
-    store.clear()
+    if only_piles:
+        store.release(dict.fromkeys(store.boundary_index.owners(PILE_GROUP)))
+        size = max(size - store.stats().bytes, 0)
+    else:
+        store.clear()
     say(f"Freed {format_bytes(size)}.")
 
 

@@ -21,33 +21,41 @@ from kvchat.tui.cli.output import note
 
 if TYPE_CHECKING:
     from kvchat.sessions.attachments.material import Material
+    from kvchat.sessions.attachments.piles import PileFile
     from kvchat.sessions.conversation.conversation import Conversation
 
 _MOST_PIPED_BYTES = 80_000_000
 _SOCKET_WAIT_SECONDS = 3
 _SILENT_SECONDS = 2.0
-# Joins the paths that follow one `--attach`. No argument can hold this character.
+# Joins the paths that follow one `--attach` or `--each`. No argument can hold this character.
 _SEPARATOR = "\0"
+_PIPED = "-"
 _WAITING = "Waiting for piped input to end. To leave stdin alone, pass --no-stdin."
 
 
 class AttachingCommand(click.Command):
-    """Lets `--attach` take all the paths that a shell made of an unquoted glob."""
+    """Lets `--attach` and `--each` take all the paths that a shell made of an unquoted glob."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         kept: list[str] = []
-        # For each `--attach`, the paths that follow its own value.
-        following: list[list[str]] = []
+        # For each use of these options, the paths that follow its own value.
+        following: dict[str, list[list[str]]] = {"--attach": [], "--each": []}
         rest = list(args)
         while rest and rest[0] != "--":
             kept.append(rest.pop(0))
-            if kept[-2:-1] == ["--attach"] or kept[-1].startswith("--attach="):
-                count = _count_paths(rest) if kept[-2:-1] == ["--attach"] else 0
-                following.append(rest[:count])
+            option, has_value, _ = kept[-1].partition("=")
+            if len(kept) > 1 and kept[-2] in following:
+                count = _count_paths(rest)
+                following[kept[-2]].append(rest[:count])
                 del rest[:count]
+            elif has_value and option in following:
+                following[option].append([])
         unparsed = super().parse_args(ctx, kept + rest)
-        values = zip(ctx.params.get("attach") or (), following, strict=False)
-        ctx.params["attach"] = tuple(_SEPARATOR.join([first, *more]) for first, more in values)
+        for option, paths in following.items():
+            values = zip(ctx.params.get(option[2:]) or (), paths, strict=False)
+            ctx.params[option[2:]] = tuple(
+                _SEPARATOR.join([first, *more]) for first, more in values
+            )
         return unparsed
 
 
@@ -69,9 +77,12 @@ def read_materials(sources: Sequence[str]) -> tuple[list["Material"], tuple[Atta
     from kvchat.sessions.attachments.material import attachments_of, read_expanded, read_material
 
     materials = []
-    for source in sources:
+    for source in dict.fromkeys(sources):
         first, *more = source.split(_SEPARATOR)
-        if more and os.path.lexists(first):
+        if first == _PIPED:
+            materials.append(_read_piped_material())
+            materials += [read_expanded(more)] if more else []
+        elif more and os.path.lexists(first):
             materials.append(read_expanded([first, *more]))
         else:
             materials.append(read_material(first))
@@ -79,12 +90,31 @@ def read_materials(sources: Sequence[str]) -> tuple[list["Material"], tuple[Atta
     return materials, attachments_of(materials)
 
 
+def is_piped_attached(sources: Sequence[str]) -> bool:
+    return any(source.partition(_SEPARATOR)[0] == _PIPED for source in sources)
+
+
+def list_each(source: str) -> list["PileFile"]:
+    from kvchat.sessions.attachments.piles import list_pile
+
+    return list_pile(source.split(_SEPARATOR))
+
+
+def _read_piped_material() -> "Material":
+    from kvchat.sessions.attachments.files import parts_of_bytes
+    from kvchat.sessions.attachments.material import Material
+
+    if not (raw := _read_pipe(optional=False)):
+        raise KvchatError("Nothing was piped in for --attach -.", "Pipe a command's output in.")
+    return Material("stdin", parts_of_bytes(raw, "stdin"))
+
+
 def print_costs(conversation: "Conversation", materials: Sequence["Material"]) -> None:
     for material in materials:
         count, estimated = conversation.count_attached(material.attachments)
         facts = [f"{'about ' if estimated else ''}{count:,} tokens", *material.facts]
         note(f"{material.name}: {', '.join(facts)}")
-        if material.left_out:
+        if material.left_out_summary:
             note(f"  left out: {material.left_out_summary}")
 
 
@@ -112,19 +142,23 @@ def read_schema(path: Path | None) -> dict[str, object] | None:
     return checked_schema(schema)
 
 
-def read_piped(optional: bool) -> str:
+def _read_pipe(optional: bool) -> bytes:
     if sys.stdin is None or sys.stdin.isatty() or (optional and not _has_input()):
-        return ""
+        return b""
     telling = threading.Timer(_SILENT_SECONDS, note, [_WAITING])
     telling.start()
     try:
         raw = sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)
     finally:
         telling.cancel()
-    if not raw:
-        return ""
     if len(raw) > _MOST_PIPED_BYTES:
         raise KvchatError("The piped input is over the limit of 80 MB.", "Send it in parts.")
+    return raw
+
+
+def read_piped(optional: bool) -> str:
+    if not (raw := _read_pipe(optional)):
+        return ""
     from kvchat.sessions.decoding import decode_exactly
 
     # A message has no label that could name its line ends, so it keeps them.

@@ -7,9 +7,9 @@ import click
 from kvchat.sessions.chat.events import Replayed
 from kvchat.sessions.chat.records import Message, Run, title_from
 from kvchat.sessions.settings.chat_settings import ChatSettings
-from kvchat.tui.cli.ask import result_fields
 from kvchat.tui.cli.options import chat_options, json_option
 from kvchat.tui.cli.output import Progress, counts_line, print_json, say
+from kvchat.tui.cli.reply_printer import result_fields
 
 
 @click.command()

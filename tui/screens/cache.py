@@ -100,7 +100,11 @@ class CacheScreen(Overlay[None]):
 def usage_lines(stats: "CacheStats", titles: Mapping[str, str], width: int) -> Iterator[Content]:
     """Each chat's part of the cache, the largest first. What is no chat is summed by its kind."""
     sizes: Counter[str] = Counter()
-    names = {"served": "Clients of kvchat serve", "": "Not in any chat"}
+    names = {
+        "served": "Clients of kvchat serve",
+        "pile": "Files of kvchat ask --each",
+        "": "Not in any chat",
+    }
     for each in stats.usage:
         sizes[each.owner if each.owner in titles else each.group] += each.bytes
     if not (largest := max(sizes.values(), default=0)):
