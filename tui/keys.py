@@ -46,6 +46,7 @@ _CHAT = [
     bind("ctrl+r", "command('resume')", "chat.resume", "Choose or search chats"),
     bind("ctrl+n", "command('new')", "chat.new", "Start a new chat"),
     bind("f8", "command('detach')", "chat.detach", "Take an attachment off the message"),
+    bind("f9", "command('changes')", "chat.changes", "Leave changed files out of the message"),
     bind("ctrl+p", "app.command_palette", "chat.palette", "Open the command palette"),
     bind("ctrl+d", "command('quit')", "chat.leave", "Quit, if the editor is empty"),
     bind("f1", "command('help')", "chat.help", "List the commands and keys"),

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from kvchat.backend.units import format_seconds
-from kvchat.sessions.chat.records import Attachment, ImportSummary, UndoneImport
+from kvchat.sessions.chat.records import CHANGE_WORDS, Attachment, ImportSummary, UndoneImport
 from kvchat.sessions.exchange.exporters.text import local_time
 
 if TYPE_CHECKING:
@@ -45,6 +45,10 @@ def describe_tool_set(report: "SetReport") -> str:
 
 
 def attachment_size(file: Attachment) -> str:
-    if image := file.image:
-        return f"{image.width} × {image.height} image"
-    return counted(len(file.text), "character")
+    if file.change == "deletion":
+        return CHANGE_WORDS[file.change]
+    image = file.image
+    size = (
+        f"{image.width} × {image.height} image" if image else counted(len(file.text), "character")
+    )
+    return f"{CHANGE_WORDS[file.change]} · {size}" if file.change else size

@@ -145,6 +145,16 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
     return tuple(sent)
 
 
+def describe_sent(read: Sequence[Attachment], sent: Sequence[Attachment]) -> str | None:
+    """What `only_changes` made of one source, to tell beside its cost. None if all is sent."""
+    if len(sent) == len(read) and not any(each.change for each in sent):
+        return None
+    if not sent:
+        return "unchanged since the model saw it"
+    count = len({each.name for each in sent})
+    return f"only the changes, in {count:,} file{'s' * (count != 1)}"
+
+
 def current_sources(seen: Iterable[Attachment]) -> list[File | Folder]:
     """The files, folders and globs to attach to a new chat. Secrets named alone are left out."""
     rule_of = cache(FolderRule)

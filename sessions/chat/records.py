@@ -16,6 +16,7 @@ Role = Literal["system", "user", "assistant", "tool", "summary"]
 MessageStatus = Literal["streaming", "done", "interrupted", "failed"]
 # How an attachment updates an earlier one: as a unified diff, as the whole file, or by its removal.
 Change = Literal["diff", "replacement", "deletion"]
+CHANGE_WORDS = {"diff": "diff", "replacement": "new version", "deletion": "deleted"}
 # By finish reason.
 _EARLY_ENDS = {
     "length": "cut off at the length limit",

@@ -13,6 +13,7 @@ PARTS = (
     "storage",
     "real_sizes",
     "material",
+    "changed_files",
     "images",
     "tools",
     "engine",

@@ -14,6 +14,7 @@ from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Attachment, Message
 from kvchat.sessions.errors import NoMatch
 from kvchat.tui.chat.attachment_names import detached_mentions, kept_by_edit, positions_named
+from kvchat.tui.chat.changed_files import ChangedFiles
 from kvchat.tui.chat.draft import Draft, Outgoing, from_stored, joined, to_stored
 from kvchat.tui.chat.files import Pending, PendingMaterial, pending_name
 from kvchat.tui.chat.mentions import (
@@ -40,6 +41,7 @@ class Composer:
     ) -> None:
         self._jobs = jobs
         self._material = PendingMaterial(jobs, self.read_ahead)
+        self.changed_files = ChangedFiles(jobs)
         # Paths in the draft that name nothing, and those warned of, each with its draft's text.
         self._missing: list[str] = []
         self._warned_of: set[tuple[str, str]] = set()
@@ -94,6 +96,8 @@ class Composer:
     def switch(self, chat: ChatViewModel) -> None:
         self.sync()
         self._chat = chat
+        # What a source costs depends on what this chat has seen of it.
+        self._material.count_again()
         self._show()
 
     def sync(self) -> None:
@@ -138,6 +142,22 @@ class Composer:
             for name in self._missing
         ]
         return [*missing, *self._material.lines(self._room())]
+
+    def look_for_changes(self) -> None:
+        """Find out in the background which attached files have changed on disk."""
+        self.changed_files.look(self._chat, self._attached())
+
+    def changed_files_lines(self, key: str) -> list[list[Span]]:
+        self.changed_files.follow(self._chat, self._attached())
+        return self.changed_files.lines(self._chat, key)
+
+    def _attached(self) -> list[Attachment]:
+        return [*self.kept_attachments, *self._material.attachments]
+
+    def add_sources(self, sources: Iterable[Source]) -> None:
+        """Add to the next message. Each one's line above the editor says if it cannot be read."""
+        self._chat.draft.files = [*dict.fromkeys([*self._chat.draft.files, *sources])]
+        self.read_ahead()
 
     def read_ahead(self) -> None:
         """Count the attachments' tokens, and have the engine prefill them and long pastes."""
@@ -281,7 +301,8 @@ class Composer:
             return
 
         def read(listener: Listener) -> tuple[Attachment, ...]:
-            return self._attachments(draft, list(dict.fromkeys([*typed.files, *files])), listener)
+            named = list(dict.fromkeys([*typed.files, *files]))
+            return self._attachments(chat, draft, named, listener)
 
         if draft.editing and chat.busy:
             raise KvchatError("A reply is still running.", "Stop it, then send the edit.")
@@ -290,7 +311,8 @@ class Composer:
             self._discard_draft()
             chat.context_changed()
         else:
-            has_files = bool(files) or typed is self._attaching_to
+            may_have_changes = chat.conversation.files.last_update(draft.follows(chat.conversation))
+            has_files = files or may_have_changes or typed is self._attaching_to
             chat.send(Outgoing(text, kept, typed, read if has_files else None))
             self._discard_draft()
 
@@ -328,7 +350,11 @@ class Composer:
         files, self._missing = self._named(chat.draft)
         if self.shell_command is not None or chat.draft.shown.startswith("/attach"):
             files, self._missing = list(chat.draft.files), []
-        self._material.track(files, chat.conversation.count_attached, chat.engine)
+        conversation = chat.conversation
+        only_changes = partial(
+            conversation.files.only_changes, end=chat.draft.follows(conversation)
+        )
+        self._material.track(files, conversation.count_attached, only_changes, chat.engine)
         return files
 
     def _room(self) -> int | None:
@@ -336,12 +362,25 @@ class Composer:
         return size and size - self._chat.meter.filled
 
     def _attachments(
-        self, draft: Draft, files: list[Pending], listener: Listener, warn: bool = True
+        self,
+        chat: ChatViewModel,
+        draft: Draft,
+        files: list[Pending],
+        listener: Listener,
+        warn: bool = True,
     ) -> tuple[Attachment, ...]:
-        """From any thread. Raises KvchatError."""
+        """All that goes with the draft. From any thread. Raises KvchatError."""
+        known, end = chat.conversation.files, draft.follows(chat.conversation)
         kept = self._kept(draft)
-        if not files:
-            return kept
+        read = self._read(draft, files, listener, warn) if files else ()
+        attached = (*kept, *known.only_changes(read, end, kept))
+        if draft.leaves_changes_out or not known.last_update(end):
+            return attached
+        return (*attached, *known.changes(end, but=[*attached, *read]).attachments)
+
+    def _read(
+        self, draft: Draft, files: list[Pending], listener: Listener, warn: bool
+    ) -> tuple[Attachment, ...]:
         from kvchat.sessions.attachments.material import attachments_of
 
         materials = []
@@ -355,7 +394,7 @@ class Composer:
         for material in materials:
             if material.left_out:
                 listener(Notice(f"Left out of {material.name}: {material.left_out_summary}."))
-        return (*kept, *attachments_of(materials))
+        return attachments_of(materials)
 
     def _warn_once(self, draft: Draft, names: list[str]) -> None:
         """Raises KvchatError for paths that name nothing, unless it did for this very text."""
@@ -377,7 +416,8 @@ class Composer:
         self, chat: ChatViewModel, draft: Draft, files: list[Pending], listener: Listener
     ) -> None:
         try:
-            text, attachments = self._text(draft), self._attachments(draft, files, ignore, False)
+            text = self._text(draft)
+            attachments = self._attachments(chat, draft, files, ignore, False)
         except KvchatError:
             return  # The file's own line above the editor says what is wrong with it.
         if draft.editing:

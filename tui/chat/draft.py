@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.sessions.attachments.sources import File, Source, find_source
 from kvchat.sessions.chat.drafts import DraftFile, StoredDraft
@@ -13,6 +13,9 @@ from kvchat.sessions.chat.tree import Tree
 from kvchat.tui.chat.files import Pending
 from kvchat.tui.chat.mentions import absolute_name
 from kvchat.tui.widgets.pastes import Pastes
+
+if TYPE_CHECKING:
+    from kvchat.sessions.conversation.conversation import Conversation
 
 ReadAttachments = Callable[[Listener], tuple[Attachment, ...]]
 
@@ -28,6 +31,14 @@ class Draft:
     aside: "Draft | None" = None
     # The positions of the original message's attachments that /detach has taken off.
     detached: frozenset[int] = frozenset()
+    # Whether the changes to files that were attached earlier stay behind this time.
+    leaves_changes_out: bool = False
+
+    def follows(self, conversation: "Conversation") -> str | None:
+        """The id of the message after which this one would be sent."""
+        if self.editing:
+            return self.editing.parent_id
+        return leaf.id if (leaf := conversation.leaf) else None
 
     def parts(self) -> list["Draft"]:
         """The draft that is set aside and then this one, each only if it holds anything."""
@@ -53,6 +64,7 @@ def joined(drafts: Iterable[Draft]) -> Draft:
     plain = Draft(
         "\n".join(part.shown for part in rest if part.shown),
         list(dict.fromkeys(file for part in rest for file in part.files)),
+        leaves_changes_out=any(part.leaves_changes_out for part in rest),
     )
     return replace(edit, aside=plain) if edit else plain
 

@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 Pending: TypeAlias = "Source | Material"
 # Gives a number of tokens, and whether it is an estimate.
 Counter = Callable[[Sequence[Attachment]], tuple[int, bool]]
+# Gives what would be sent of some attachments: of files that the model has, only their changes.
+OnlyChanges = Callable[[Sequence[Attachment]], tuple[Attachment, ...]]
 
 
 class _Cost(NamedTuple):
     tokens: int
     estimated: bool
     material: "Material"
+    sent: tuple[Attachment, ...]
 
 
 class PendingMaterial:
@@ -47,7 +50,9 @@ class PendingMaterial:
             self._read[item] = known = version, read_source(item)
         return known[1]
 
-    def track(self, items: Iterable[Pending], count: Counter, engine: object) -> None:
+    def track(
+        self, items: Iterable[Pending], count: Counter, only_changes: OnlyChanges, engine: object
+    ) -> None:
         """Measure what is new, or all for another `engine`, and forget what is no longer named."""
         known, self._costs = self._costs, {}
         is_stale, self._counted_by = engine != self._counted_by, engine
@@ -56,11 +61,18 @@ class PendingMaterial:
             # An address that is still being typed, or came in a paste, must not be fetched.
             if (is_stale or item not in known) and not isinstance(item, Address):
                 record = partial(self._record, item)
-                self._jobs.run(partial(self._measure, item, count), record, record, group=item)
+                measure = partial(self._measure, item, count, only_changes)
+                self._jobs.run(measure, record, record, group=item)
         if self._costs:
             self._read = {
                 item: read for item, read in list(self._read.items()) if item in self._costs
             }
+
+    @property
+    def attachments(self) -> list[Attachment]:
+        """All that has been measured, with the deletions that it brings along."""
+        costs = [cost for cost in self._costs.values() if isinstance(cost, _Cost)]
+        return [each for cost in costs for each in (*cost.material.attachments, *cost.sent)]
 
     def count_again(self) -> None:
         """Have the next `track` measure everything anew."""
@@ -89,9 +101,10 @@ class PendingMaterial:
             lines.insert(0, [(f"Too long: {problem}", "warning")])
         return lines
 
-    def _measure(self, item: Pending, count: Counter) -> _Cost:
+    def _measure(self, item: Pending, count: Counter, only_changes: OnlyChanges) -> _Cost:
         material = self.read(item)
-        return _Cost(*count(material.attachments), material)
+        sent = only_changes(material.attachments)
+        return _Cost(*count(sent), material, sent)
 
     def _record(self, item: Pending, cost: _Cost | KvchatError) -> None:
         if item in self._costs:
@@ -106,14 +119,12 @@ def pending_name(item: Pending) -> str:
 def _version(source: Source) -> Hashable:
     """Changes whenever the source's files do. An address is always fetched anew."""
     from kvchat.sessions.attachments.material import list_folder
+    from kvchat.sessions.attachments.origins import stamp_before_reading
 
     if isinstance(source, Address):
         return object()
     paths = [source.path] if isinstance(source, File) else [e.path for e in list_folder(source)]
-    try:
-        return tuple((path, (status := path.stat()).st_mtime_ns, status.st_size) for path in paths)
-    except (OSError, ValueError):
-        return object()
+    return tuple((path, stamp_before_reading(path) or object()) for path in paths)
 
 
 def _described(item: Pending, cost: _Cost | KvchatError | None) -> Span:
@@ -123,5 +134,11 @@ def _described(item: Pending, cost: _Cost | KvchatError | None) -> Span:
         return " · counting tokens…", "muted"
     if isinstance(cost, KvchatError):
         return f" · {one_line(cost.problem)}", "error"
-    facts = [f"{'about ' if cost.estimated else ''}{cost.tokens:,} tokens", *cost.material.facts]
+    from kvchat.sessions.attachments.changes import describe_sent
+
+    sent = describe_sent(cost.material.attachments, cost.sent)
+    facts = [
+        f"{'about ' if cost.estimated else ''}{cost.tokens:,} tokens",
+        *([sent] if sent else cost.material.facts),
+    ]
     return "".join(f" · {fact}" for fact in facts), "muted"

@@ -268,6 +268,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         try:
             if controller.take_in_changes() or controller.chat.time_silence():
                 self.redraw()
+            controller.composer.look_for_changes()
             # A queued message is stored as a draft, and must leave it once it has been sent.
             controller.save_drafts()
             self._watch_failed = False

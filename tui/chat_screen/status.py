@@ -82,6 +82,7 @@ def tray_lines(controller: ChatController) -> list[list[Span]]:
     names = [describe_attachments(kept)] if len(kept) > 2 else [each.name for each in kept]
     return [
         *(queued_line(each.draft.shown) for each in chat.queue),
+        *controller.composer.changed_files_lines(controller.keymap.name("chat.changes")),
         *([(f"+ {one_line(name)}", "primary"), (" · as first sent", "muted")] for name in names),
         *controller.composer.tray_lines(),
     ]

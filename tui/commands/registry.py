@@ -9,6 +9,7 @@ from kvchat.sessions.settings.prompts import prompt_files
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.commands import (
     arguments,
+    changes,
     chats,
     compact,
     files,
@@ -107,11 +108,20 @@ GROUPS: dict[str, list[Command]] = {
             arguments.attachments,
         ),
         Command("detach", "[NAME]", "Take an attachment off the message", files.detach),
+        Command(
+            "changes",
+            "",
+            "Leave changed files out of the message, or put them back",
+            changes.toggle_changes,
+        ),
         Command("paste", "", "Attach the image on the clipboard", files.paste),
         Command("compact", "", "Summarise older turns to make room", compact.compact),
     ],
     "Chats": [
         Command("new", "", "Start a new chat", chats.new),
+        Command(
+            "afresh", "", "Start a new chat from this one's current files", changes.start_afresh
+        ),
         Command("resume", "[WORDS]", "Choose a chat, or search every message", chats.pick_chat),
         Command("fork", "", "Copy this branch into a new chat", chats.fork),
         Command("rename", "[TITLE]", "Rename this chat", chats.rename),

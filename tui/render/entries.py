@@ -186,6 +186,8 @@ class EntryRenderer:
                 title, size = counted(len(group), "image"), ""
                 if group is texts:
                     title = one_line(describe_attachments(texts))
+                    if all(each.change for each in texts):
+                        title = f"changes to {title}"
                     size = f" · {sum(len(each.text) for each in texts):,} characters"
                 title = f"{'▾' if unfolded else '▸'} {title}"
                 rows.append(self._line([(title, "primary fold"), (size, "muted fold")]))
@@ -194,7 +196,7 @@ class EntryRenderer:
         return rows
 
     def _attachment(self, file: Attachment) -> list[Row]:
-        size = f" · {attachment_size(file)}" if file.image else _amount(file.text)
+        size = f" · {attachment_size(file)}" if file.image or file.change else _amount(file.text)
         size += f" · read as {file.encoding}" if file.encoding else ""
         title = self._line([(f"+ {one_line(file.name)}", "primary"), (size, "muted")])
         # Without colours a thumbnail would be only stripes.

@@ -7,7 +7,13 @@ from typing import TextIO
 
 from kvchat.sessions.chat.records import ChatRecord, Message
 from kvchat.sessions.exchange.exporters.markdown_text import contained, fenced
-from kvchat.sessions.exchange.exporters.text import active_path, encodable, remarks, speaker
+from kvchat.sessions.exchange.exporters.text import (
+    active_path,
+    attachment_title,
+    encodable,
+    remarks,
+    speaker,
+)
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~#$]|(?<![^\W_])_|_(?![^\W_])")
 
@@ -37,7 +43,7 @@ def _message_blocks(message: Message) -> Iterator[str]:
         if file.image:
             yield f"![{_inline(file.name)}]({file.image.data_url()})"
         else:
-            yield _folded(f"Attached: {file.name}", fenced(file.text))
+            yield _folded(attachment_title(file), fenced(file.text))
     if message.text:
         yield fenced(message.text) if message.role == "tool" else contained(message.text)
     for call in message.tool_calls:

@@ -13,6 +13,7 @@ from kvchat.sessions.exchange.exporters.reply_html import reply_html
 from kvchat.sessions.exchange.exporters.text import (
     LONGEST_PARSED,
     active_path,
+    attachment_title,
     encodable,
     local_time,
     remarks,
@@ -79,7 +80,7 @@ def _message(message: Message) -> Iterator[str]:
         if file.image:
             yield f'<img alt="{escape(file.name)}" src="{escape(file.image.data_url())}">'
         else:
-            yield _folded(f"Attached: {file.name}", _code(file.text))
+            yield _folded(attachment_title(file), _code(file.text))
     if message.role == "tool":
         yield _folded(" ".join(message.text[:200].split())[:80], _code(message.text))
     elif message.role in ("assistant", "summary") and len(message.text) <= LONGEST_PARSED:

@@ -4,7 +4,7 @@ import json
 import re
 import time
 
-from kvchat.sessions.chat.records import UNDATED, ChatRecord, Message
+from kvchat.sessions.chat.records import CHANGE_WORDS, UNDATED, Attachment, ChatRecord, Message
 from kvchat.sessions.chat.tree import Tree
 
 # Longer messages are shown as plain text: some Markdown takes more than linear time to parse.
@@ -44,3 +44,7 @@ def encodable(text: str) -> str:
 def json_text(value: object, indent: int | None = None) -> str:
     text = json.dumps(value, ensure_ascii=False, indent=indent)
     return _UNSAFE_IN_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+
+
+def attachment_title(file: Attachment) -> str:
+    return f"Attached: {file.name}" + (f" ({CHANGE_WORDS[file.change]})" if file.change else "")

@@ -64,9 +64,10 @@ async def test_a_folder_shows_its_cost_and_is_sent_as_it_is_then(start, server, 
             attached(app)[:2] == ["src/a.py", "src/b.py"] and "changed" in server.last_prompt[0][1]
         )
         await app.see("▸ 5 files in src/", "Left out of src/")
+        await app.say("/new")
         await app.say("/attach src/[ab].py")
         await app.say("and @src/c.py:2")
-        assert attached(app, 2) == ["src/a.py", "src/b.py", "src/c.py:2"]
+        assert attached(app) == ["src/a.py", "src/b.py", "src/c.py:2"]
 
 
 async def test_a_message_waits_for_what_is_still_being_attached(start, monkeypatch):
