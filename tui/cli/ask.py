@@ -13,6 +13,7 @@ from kvchat.backend.errors import ContextOverflow, KvchatError
 from kvchat.sessions.errors import NotFound, SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli import inputs
+from kvchat.tui.cli.changed_files import name_changed_files, offer_fresh_start
 from kvchat.tui.cli.options import allow_option, chat_options, json_option, tools_option
 from kvchat.tui.cli.output import note
 from kvchat.tui.cli.reply_printer import INCOMPLETE, ReplyPrinter
@@ -155,13 +156,18 @@ def ask(
             text = "\n\n".join(filter(None, [" ".join(words), piped]))
             if not (text.strip() or attach):
                 raise click.UsageError("Give the message as TEXT, or pipe it in.")
+            attachments = conversation.files.only_changes(attachments, after)
+            if not (text.strip() or attachments):
+                raise KvchatError("Those files have not changed.", "Give a question as TEXT.")
             at = conversation.post(text, attachments, after).id
             conversation.mark_piped(at, len(piped))
+        name_changed_files(conversation, conversation.resolve(at or ACTIVE))
         try:
             if materials:
                 conversation.start_engine(printer)
                 printer.clear()
-                inputs.print_costs(conversation, materials)
+                inputs.print_costs(conversation, materials, after)
+                offer_fresh_start(conversation, printer.context_size)
             if extend:
                 reply = conversation.extend(at, printer, logprobs, schema)
             else:

@@ -109,10 +109,20 @@ def _read_piped_material() -> "Material":
     return Material("stdin", parts_of_bytes(raw, "stdin"))
 
 
-def print_costs(conversation: "Conversation", materials: Sequence["Material"]) -> None:
+def print_costs(
+    conversation: "Conversation", materials: Sequence["Material"], after: str | None = None
+) -> None:
+    """`after` is the message that the one with these materials follows."""
+    from kvchat.sessions.attachments.changes import describe_sent
+
     for material in materials:
-        count, estimated = conversation.count_attached(material.attachments)
-        facts = [f"{'about ' if estimated else ''}{count:,} tokens", *material.facts]
+        sent = conversation.files.only_changes(material.attachments, after)
+        count, estimated = conversation.count_attached(sent)
+        in_part = describe_sent(material.attachments, sent)
+        facts = [
+            f"{'about ' if estimated else ''}{count:,} tokens",
+            *([in_part] if in_part else material.facts),
+        ]
         note(f"{material.name}: {', '.join(facts)}")
         if material.left_out_summary:
             note(f"  left out: {material.left_out_summary}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from kvchat.backend.engine.target import ServerTarget
-from kvchat.backend.events import Delta, Restored, SaveState
+from kvchat.backend.events import Delta, EngineReady, Restored, SaveState
 from kvchat.sessions.chat.events import MessageAdded, MessageFinished, TurnIncomplete
 from kvchat.sessions.chat.records import Message, Run
 from kvchat.tui.cli.output import QuietProgress, counts_line, note, print_json, say
@@ -69,6 +69,7 @@ class ReplyPrinter(QuietProgress):
     def __init__(self, as_json: bool, extracts: bool = False) -> None:
         super().__init__()
         self.prints_last_reply_only = False
+        self.context_size: int | None = None
         self._held_text: list[str] = []
         # Why the turn is not a whole answer, where its last reply does not show that.
         self.turn_warnings: list[str] = []
@@ -79,6 +80,8 @@ class ReplyPrinter(QuietProgress):
         self._restored: Restored | None = None
 
     def __call__(self, event: object) -> None:
+        if isinstance(event, EngineReady):
+            self.context_size = event.context_size
         if isinstance(event, TurnIncomplete) and event.warning not in self.turn_warnings:
             self.turn_warnings.append(event.warning)
         if isinstance(event, Delta):
