@@ -30,6 +30,8 @@ class Chunk:
     reasoning_details: tuple[dict[str, Any], ...] = ()
     logprobs: tuple[float, ...] = ()
     finish_reason: str | None = None
+    # The stop text that ended the reply.
+    stopped_at: str | None = None
     is_refusal: bool = False
     done: bool = False
     prompt_tokens: int | None = None
@@ -80,6 +82,7 @@ def parse_chunk(event: dict[str, Any]) -> Chunk:
         reasoning_details=_objects(delta.get("reasoning_details")),
         logprobs=_logprobs(_part(choice, "logprobs").get("content")),
         finish_reason=_FINISH_REASONS.get(finish, finish) or None,
+        stopped_at=_text(_part(event, "__verbose"), "stopping_word") or None,
         is_refusal=bool(refusal),
         done=event.get("stop") is True,
         prompt_tokens=prompt,

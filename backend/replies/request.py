@@ -38,6 +38,8 @@ class Outcome:
     counts: Counts = field(default_factory=Counts)
     completion_tokens: int | None = None
     finish_reason: str | None = None
+    # The stop text that ended the reply, if the server says.
+    stopped_at: str | None = None
     ttft_ms: float | None = None
     tokens_per_second: float | None = None
     drafted_tokens: int | None = None

@@ -152,6 +152,7 @@ def _in_bursts(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
 
 def _record(outcome: Outcome, chunk: Chunk, earlier: int) -> None:
     outcome.logprobs += chunk.logprobs
+    outcome.stopped_at = chunk.stopped_at or outcome.stopped_at
     if chunk.is_refusal:
         outcome.finish_reason = "refusal"
     elif chunk.finish_reason != "stop" or outcome.finish_reason != "refusal":

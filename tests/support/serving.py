@@ -27,8 +27,9 @@ def events_of(lines):
 
 
 class Served:
-    def __init__(self, home, settings):
+    def __init__(self, home, settings, origins=()):
         self.home, self._settings = home, settings
+        self._origins = origins
         self.finished = []
         # Hears every event, on its request's thread.
         self.listener = ignore
@@ -38,7 +39,8 @@ class Served:
         self.backend = Backend(self.home, config.cache)
         target = target_for(self._settings, config)
         self._server = Server(self.home, self.backend, target, "127.0.0.1", 0)
-        self.about = self._server.start(request_parser(self._settings), KEY, self._hear, ignore)
+        parser = request_parser(self._settings)
+        self.about = self._server.start(parser, KEY, self._hear, ignore, self._origins)
         self.url = self._server.url
         headers = {"Authorization": f"Bearer {KEY}"}
         self.http = httpx.Client(
@@ -60,6 +62,17 @@ class Served:
         self.__exit__()
         stop_engine(self.home)
         self.__enter__()
+
+    def anthropic(self, api_key=KEY):
+        # The SDKs take seconds to import, and most tests need neither.
+        from anthropic import Anthropic
+
+        return Anthropic(base_url=self.url.removesuffix("/v1"), api_key=api_key, max_retries=0)
+
+    def openai(self):
+        from openai import OpenAI
+
+        return OpenAI(base_url=self.url, api_key=KEY, max_retries=0)
 
     def post(self, path=CHAT, **body):
         response = self.http.post(path, json=body)

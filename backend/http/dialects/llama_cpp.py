@@ -64,6 +64,9 @@ class LlamaCpp(Dialect):
         if spec.schema is not None and spec.text is not None:
             # Its text completions ignore `response_format`.
             body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
+        if body.get("stop"):
+            # Only its verbose answer says which of the stop texts ended the reply.
+            body["verbose"] = True
         return body | {"return_progress": True, "timings_per_token": True}
 
     def chat(self, body: Json, cancel: Cancel) -> Generator[Chunk, None, None]:

@@ -336,6 +336,8 @@ def _content_block(block: Block) -> Json:
 
 
 def _stop(outcome: Outcome) -> Json:
+    if outcome.stopped_at and not outcome.calls:
+        return {"stop_reason": "stop_sequence", "stop_sequence": outcome.stopped_at}
     cut_short = {"length": "max_tokens", "content_filter": "refusal", "refusal": "refusal"}
     reason = cut_short.get(outcome.finish_reason or "", "tool_use" if outcome.calls else "end_turn")
     return {"stop_reason": reason, "stop_sequence": None}

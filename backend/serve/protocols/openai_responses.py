@@ -13,6 +13,7 @@ from pydantic import AliasChoices, Field
 from kvchat.backend.events import ToolCall
 from kvchat.backend.prompt.history import HistoryMessage, Role
 from kvchat.backend.prompt.parts import Content, Part, Picture, Reasoning, Text, ToolResult
+from kvchat.backend.prompt.tool_messages import parse_arguments
 from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.constraints import Constraint, schema_constraint
 from kvchat.backend.serve.errors import ApiError
@@ -34,6 +35,11 @@ from kvchat.backend.serve.protocols.openai_request import ResponseFormat, Schema
 # The starts of the types of tools that OpenAI's servers run, and that agents offer unasked.
 _HOSTED_TOOLS = ("web_search", "image_generation", "tool_search")
 _INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
+_STREAMED_FIELDS = {
+    "reasoning": "reasoning_text",
+    "text": "output_text",
+    "call": "function_call_arguments",
+}
 # A response repeats these fields of its request. The values are for a request that lacks them.
 _REPEATED: Json = {
     **dict.fromkeys(("instructions", "temperature", "top_p", "max_output_tokens")),
@@ -327,7 +333,9 @@ class ResponseWriter(BlockWriter):
         return self._event(f"{_STREAMED_FIELDS[block.kind]}.delta", block, delta=piece)
 
     def closed(self, block: Block) -> list[Json]:
-        item, kind = self._item(block, "completed"), f"{_STREAMED_FIELDS[block.kind]}.done"
+        is_cut_off = block.kind == "call" and parse_arguments(block.text) is None
+        item = self._item(block, "incomplete" if is_cut_off else "completed")
+        kind = f"{_STREAMED_FIELDS[block.kind]}.done"
         if block.kind == "call":
             events = [self._event(kind, block, name=item["name"], arguments=block.text)]
         else:
@@ -371,13 +379,6 @@ class ResponseWriter(BlockWriter):
         if kind.startswith("output_text"):
             event["logprobs"] = []
         return event | fields
-
-
-_STREAMED_FIELDS = {
-    "reasoning": "reasoning_text",
-    "text": "output_text",
-    "call": "function_call_arguments",
-}
 
 
 def _item_event(stage: str, block: Block, item: Json) -> Json:

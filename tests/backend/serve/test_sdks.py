@@ -11,7 +11,7 @@ import pytest
 from kvchat.backend.events import Delta, Waiting
 from tests.support.chats import FEW, tiny, words
 from tests.support.puppet import OPENING, call, puppet_model, tool_template
-from tests.support.serving import KEY, Served, message
+from tests.support.serving import Served, message
 
 THOUGHT = "('<think>' + m.reasoning_content + '</think>' if m.reasoning_content else '')"
 # Like Qwen3.5's, it refuses a late system message, and a chat in which the user says nothing.
@@ -35,14 +35,6 @@ def billed(suffix):
     return [{"type": "text", "text": text} for text in texts]
 
 
-def claude(served):
-    return anthropic.Anthropic(base_url=served.url.removesuffix("/v1"), api_key=KEY, max_retries=0)
-
-
-def codex(served):
-    return openai.OpenAI(base_url=served.url, api_key=KEY, max_retries=0)
-
-
 def test_both_sdks_on_one_engine(home, subtests):
     settings = tiny(model=str(puppet_model(REPLIES, TEMPLATE)), max_tokens=100, temperature=0)
     with Served(home, settings) as served:
@@ -54,8 +46,8 @@ def test_both_sdks_on_one_engine(home, subtests):
 def messages_stream_a_call_and_go_on_from_its_result(served):
     messages = [message("user", f"{words(100)} weather?")]
     asked = {"model": "any", "messages": messages, "tools": [LOOK]}
-    count = claude(served).messages.count_tokens(system=billed("a"), **asked).input_tokens
-    with claude(served).messages.stream(system=billed("a"), max_tokens=99, **asked) as stream:
+    count = served.anthropic().messages.count_tokens(system=billed("a"), **asked).input_tokens
+    with served.anthropic().messages.stream(system=billed("a"), max_tokens=99, **asked) as stream:
         pieces = [event.type for event in stream]
         reply = stream.get_final_message()
     thought, made = reply.content
@@ -66,14 +58,14 @@ def messages_stream_a_call_and_go_on_from_its_result(served):
     result = {"type": "tool_result", "tool_use_id": made.id, "content": "rain"}
     messages += [message("assistant", reply.content), message("user", [result])]
     messages.append(message("system", "Expect sleet"))
-    answer = claude(served).messages.create(system=billed("b"), max_tokens=99, **asked)
+    answer = served.anthropic().messages.create(system=billed("b"), max_tokens=99, **asked)
     assert (answer.content[0].text, answer.stop_reason) == ("Take a warm coat.", "end_turn")
     assert answer.usage.cache_read_input_tokens >= count - FEW
 
 
 def a_tool_that_is_found_later_can_be_called_and_moves_nothing(served):
     def ask(tools):
-        return claude(served).messages.create(
+        return served.anthropic().messages.create(
             model="any", max_tokens=99, system=SYSTEM, messages=messages, tools=tools
         )
 
@@ -94,7 +86,7 @@ def responses_stream_a_call_in_its_namespace_and_go_on_from_its_output(served):
     items = [message("developer", SYSTEM), message("developer", words(60))]
     items.append(message("user", "weather?"))
     asked = {"model": "any", "input": items, "tools": [sky, {"type": "web_search"}]}
-    with codex(served).responses.stream(**asked) as stream:
+    with served.openai().responses.stream(**asked) as stream:
         pieces = [event.type for event in stream]
         reply = stream.get_final_response()
     thought, made = reply.output
@@ -110,7 +102,7 @@ def responses_stream_a_call_in_its_namespace_and_go_on_from_its_output(served):
         *reply.output,
         {"type": "function_call_output", "call_id": made.call_id, "output": "sleet"},
     ]
-    answer = codex(served).responses.create(**asked)
+    answer = served.openai().responses.create(**asked)
     assert (answer.output_text, answer.status) == ("Take a warm coat.", "completed")
     assert answer.usage.input_tokens_details.cached_tokens >= reply.usage.input_tokens - FEW
 
@@ -121,7 +113,7 @@ def responses_stream_a_call_in_its_namespace_and_go_on_from_its_output(served):
         items[1],
         message("user", "sleet"),
     ]
-    assert codex(served).responses.create(**asked).usage.input_tokens_details.cached_tokens > 300
+    assert served.openai().responses.create(**asked).usage.input_tokens_details.cached_tokens > 300
 
 
 def a_choice_of_tools_leaves_the_prompt_as_it_is(served):
@@ -137,6 +129,18 @@ def a_choice_of_tools_leaves_the_prompt_as_it_is(served):
     messages[-1] = message("user", "weather?")
     calls = ask(tool_choice=allowed)["choices"][0]["message"].get("tool_calls", [])
     assert "look" not in [each["function"]["name"] for each in calls]
+
+
+def a_message_says_why_it_ended(served):
+    asked = {"model": "any", "messages": [message("user", "sleet")]}
+    stopped = served.anthropic().messages.create(
+        max_tokens=99, stop_sequences=["!", "warm"], **asked
+    )
+    assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", "warm")
+    assert stopped.content[0].text == "Take a "
+    assert served.anthropic().messages.create(max_tokens=1, **asked).stop_reason == "max_tokens"
+    cut = served.openai().responses.create(model="any", input="sleet", max_output_tokens=1)
+    assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
 
 
 def a_system_message_alone_gets_a_reply(served):
@@ -162,11 +166,11 @@ def an_overflow_is_a_400_while_the_engine_is_busy(served):
         try:
             assert is_busy.wait(60)
             with pytest.raises(anthropic.BadRequestError, match=r"too long: \d+ tokens > 8192"):
-                claude(served).messages.create(messages=too_long, max_tokens=9, **asked)
+                served.anthropic().messages.create(messages=too_long, max_tokens=9, **asked)
             with pytest.raises(openai.BadRequestError, match="exceeds the available context"):
-                codex(served).responses.create(input=too_long, **asked)
+                served.openai().responses.create(input=too_long, **asked)
             with pytest.raises(openai.BadRequestError, match="exceeds the available context"):
-                codex(served).chat.completions.create(messages=too_long, **asked)
+                served.openai().chat.completions.create(messages=too_long, **asked)
             assert not waits
         finally:
             is_done.set()
@@ -177,6 +181,7 @@ CHECKS = (
     a_tool_that_is_found_later_can_be_called_and_moves_nothing,
     responses_stream_a_call_in_its_namespace_and_go_on_from_its_output,
     a_choice_of_tools_leaves_the_prompt_as_it_is,
+    a_message_says_why_it_ended,
     a_system_message_alone_gets_a_reply,
     an_overflow_is_a_400_while_the_engine_is_busy,
 )
