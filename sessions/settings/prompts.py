@@ -51,7 +51,8 @@ class UserPrompt:
             return words[int(name) - 1]
 
         text = _PLACEHOLDER.sub(fill, self.template).rstrip()
-        unused = " ".join(words[max(used) + 1 :]) if used else arguments
+        left_over = (word for index, word in enumerate(words) if index not in used)
+        unused = " ".join(left_over) if used else arguments
         return "\n\n".join(filter(None, [text, unused]))
 
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from kvchat.sessions.chat.records import Attachment
 from tests.support.records import AWKWARD, chain, full_record
 
 TEXTS = (
@@ -90,3 +91,16 @@ def test_the_index_follows_changes_and_the_limit_holds(store):
     store.delete_branch("chat", "m4")
     assert [hit.message_id for hit in store.search("same")] == ["m3", "m2", "m0"]
     assert len(store.search("same", limit=2)) == 2
+
+
+def test_messages_rank_above_attachments_and_tool_results(store):
+    record = chain("the tide", "a tide, with a file", "see the file", "tide table", "and this")
+    file = (Attachment("a.txt", "high tide"),)
+    changes = [{}, {"attachments": file}, {"attachments": file}, {"role": "tool"}]
+    messages = [
+        replace(each, **new) for each, new in zip(record.messages, [*changes, {}], strict=True)
+    ]
+    store.add_chat(replace(record, messages=tuple(messages)))
+    ids = [each.id for each in messages]
+    assert [hit.message_id for hit in store.search("tide")] == [ids[1], ids[0], ids[3], ids[2]]
+    assert [hit.message_id for hit in store.search("tide", limit=1)] == [ids[1]]
