@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from kvchat.tui.render.diffs import starts_as_diff
 from kvchat.tui.render.rows import Row, Span, split_lines, width_of, wrap
 
 if TYPE_CHECKING:
@@ -47,6 +48,9 @@ def code_rows(code: str, language: str, width: int) -> list[Row]:
 
 def ends_cleanly(code: str, language: str) -> bool:
     """Whether what follows `code` can be highlighted alone: no string or comment is open."""
+    if not language and starts_as_diff(code):
+        # Only its first lines tell that it is a diff.
+        return False
     in_comment = code.rfind("/*") > code.rfind("*/") and language not in ("", "sh", "bash")
     return not in_comment and _highlight(code, language)[-1][1] != "code string"
 
@@ -54,6 +58,8 @@ def ends_cleanly(code: str, language: str) -> bool:
 @lru_cache(maxsize=16)
 def _highlight(code: str, language: str) -> list[Span]:
     code = code.expandtabs(4)
+    if language == "patch" or (not language and starts_as_diff(code)):
+        language = "diff"
     lexer = _lexer(language.lower()) if language and len(code) <= _MOST_HIGHLIGHTED else None
     if lexer is None:
         return [(code, "code")]
@@ -73,9 +79,7 @@ def _lexer(language: str) -> "Lexer | None":
     from pygments.util import ClassNotFound
 
     try:
-        return get_lexer_by_name(
-            "diff" if language == "patch" else language, stripnl=False, ensurenl=False
-        )
+        return get_lexer_by_name(language, stripnl=False, ensurenl=False)
     except ClassNotFound:
         return None
 

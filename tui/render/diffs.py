@@ -23,6 +23,10 @@ def is_diff(text: str) -> bool:
     return bool(_DIFF_START.search(text, 0, _SEARCHED_CHARACTERS))
 
 
+def starts_as_diff(text: str) -> bool:
+    return bool(_DIFF_START.match(text))
+
+
 def coloured_lines(text: str, style: str = "") -> Iterator[Span]:
     """Each line of `text` in `style`, or in a diff's colours from where a diff begins."""
     start = _DIFF_START.search(text, 0, _SEARCHED_CHARACTERS)

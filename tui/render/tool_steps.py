@@ -58,8 +58,13 @@ def result_rows(result: Message, width: int, unfolded: bool) -> list[Row]:
         rows = wrap(spans, width - 4)
     if unfolded:
         rows += [row for line in lines for row in wrap(_printable([line]), width - 4)]
+    elif is_diff(text):
+        rows += _folded(lines, _FOLDED_DIFF_LINES, width - 4)
     else:
-        rows += _folded(lines, _FOLDED_DIFF_LINES if is_diff(text) else _FOLDED_LINES, width - 4)
+        # Blank lines would use up the few rows, so they go to the part that is folded away.
+        rows += _folded(
+            sorted(lines, key=lambda line: not line[0].strip()), _FOLDED_LINES, width - 4
+        )
     first, *rest = rows or [Row((("no text", "muted italic"),), joint=None)]
     return [first.behind(("  └ ", "faint")), *(row.behind(("    ", "")) for row in rest)]
 

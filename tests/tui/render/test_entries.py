@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from kvchat.backend.events import Counts
 from kvchat.sessions.chat.records import Attachment, Message, Run, ToolCall
 from kvchat.tui.render.entries import EntryRenderer, MessageEntry, with_calls_at_results
@@ -79,6 +81,14 @@ def test_each_result_is_drawn_below_its_own_call_and_diffs_are_coloured():
     colours = {text: style.split()[0] for row in rows for text, style in row.spans if style}
     assert colours["-old"] == colours["-x"] == "error" != colours["- a list"]
     assert colours["+new"] == colours["+y"] == "success"
+
+
+def test_a_diff_in_a_fence_without_a_language_is_coloured():
+    reply = Message("a", None, "assistant", "```\n@@ -1 +9 @@\n" + "+new\n" * 9 + "```")
+    renderer = EntryRenderer(80)
+    for end in range(1, len(reply.text) + 1):
+        rows = renderer.rows(MessageEntry(replace(reply, text=reply.text[:end]), streaming=True))
+    assert sum(("+new", "code success") in row.spans for row in rows) == 9
 
 
 def test_live_reasoning_fills_the_screen_and_keeps_the_question_in_view():

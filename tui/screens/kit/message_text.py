@@ -8,6 +8,7 @@ from kvchat.backend.units import format_seconds
 from kvchat.sessions.chat.records import BranchCost, Message
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.chrome import short_model_name
+from kvchat.tui.render.tool_steps import call_text
 from kvchat.tui.screens.kit.formatting import age, excerpt, first_match, marked, wrap
 from kvchat.tui.wording import attachment_size, counted
 
@@ -25,7 +26,11 @@ def gist(message: Message, width: int, words: Sequence[str] = ()) -> Content:
     """The message on one line, or what it holds in place of text."""
     if text := excerpt(message.text, width, words):
         return marked(text, words, "" if message.role in _ROLE_STYLES else "dim")
-    parts = [f"{call.name} {call.arguments}" for call in message.tool_calls]
+    # A search may have matched any part of the arguments, so then none is left out.
+    parts = [
+        f"{call.name} {call.arguments}" if words else call_text(call, width)
+        for call in message.tool_calls
+    ]
     parts += [attachment.name for attachment in message.attachments]
     stand_in = ", ".join(parts) or ("(only reasoning)" if message.reasoning else "(empty)")
     return marked(excerpt(stand_in, width, words), words, "dim italic")
@@ -92,7 +97,7 @@ def step_lines(steps: Sequence[Message], width: int) -> Iterator[Content]:
             start = Content.assemble(" ", badges(message), " ")
             yield start + gist(message, max(width - start.cell_length, 1))
         for call in message.tool_calls:
-            yield Content(excerpt(f"{call.name} {call.arguments}", width, ()))
+            yield Content(excerpt(call_text(call, width), width, ()))
 
 
 def _start_near(text: str, match: int, width: int) -> int:
