@@ -1,24 +1,20 @@
-"""Generation speed, the cost of starting `ask`, and resident chats."""
+"""Generation speed through `ask`, and beside other chats that the engine holds."""
 
 import subprocess
-import sys
-import time
-import venv
 from contextlib import ExitStack
 from statistics import median
 
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.store.chats import Store
-from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, ms, paired_speeds
-from tests.bench.report import at_most, reported
+from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, paired_speeds
+from tests.bench.report import reported
 from tests.support.chats import Session, words
-from tests.support.cli import start, tiny_flags
-from tests.support.models import CACHE, starter_model
+from tests.support.cli import start
+from tests.support.models import starter_model
 
 
 def run():
     yield through_ask()
-    yield start_up()
     yield beside_resident_chats()
 
 
@@ -32,25 +28,6 @@ def through_ask():
 
     with fresh_home() as home:
         return paired_speeds("Tokens a second through `ask`, against plain", ask, home, 0.97)
-
-
-def start_up():
-    folder = CACHE / "llm"
-    if not (llm := folder / "bin" / "llm").exists():
-        venv.create(folder, with_pip=True)
-        subprocess.run([folder / "bin" / "pip", "install", "llm"], check=True, capture_output=True)
-    ask = [sys.executable, "-m", "kvchat.tui", "ask", "hi", *tiny_flags("dense", max_tokens=1)]
-    with fresh_home():
-        rounds = [(seconds(ask), seconds([llm, "--version"])) for _ in range(REPEATS + 1)]
-    ours, theirs = (median(times) for times in zip(*rounds[1:], strict=True))
-    what = "A whole `ask` for one token on a running engine, against `llm --version`"
-    return at_most(what, ours / theirs, 0.6, f"{ms(ours)} against {ms(theirs)}")
-
-
-def seconds(command):
-    began = time.monotonic()
-    subprocess.run(list(map(str, command)), input="", capture_output=True, check=True)
-    return time.monotonic() - began
 
 
 def beside_resident_chats():

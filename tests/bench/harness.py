@@ -14,9 +14,10 @@ import httpx
 
 from kvchat.backend.engine.cores import thread_counts
 from kvchat.backend.engine.state import running_engine, stop_engine
-from kvchat.backend.events import Delta, EngineReady, Status
+from kvchat.backend.events import Delta
 from kvchat.backend.gpu.installed import installed_engine, record_engine
 from kvchat.backend.home import Home
+from kvchat.sessions import Workspace
 from kvchat.sessions.conversation.editing import ACTIVE
 from tests.bench.report import at_least
 from tests.support.chats import words
@@ -62,16 +63,28 @@ def question(number):
     return words(5, 9000 + number)
 
 
+def start_engine(settings):
+    """Start it from an empty chat, so that no checkpoint is unpacked while the model loads."""
+    with Workspace() as workspace:
+        workspace.new_chat(settings).start_engine()
+
+
+def restarted(session):
+    """The session's chat after a restart, with a new engine up and nothing restored yet.
+
+    A clock that starts here covers the whole restore, as it does for the stock engine.
+    """
+    session.restart()
+    start_engine(session.chat.settings)
+    return session.chat
+
+
 def first_token(chat, text, after=ACTIVE):
-    """Seconds to the first text, and the reply. All but the engine's own start is counted."""
-    times, loading = [time.monotonic()], []
+    """Seconds to the first text, and the reply."""
+    times = [time.monotonic()]
 
     def listener(event):
-        if isinstance(event, Status) and event.text.startswith("loading"):
-            loading.append(event)
-        elif isinstance(event, EngineReady) and loading:
-            times[0] = time.monotonic()
-        elif isinstance(event, Delta):
+        if isinstance(event, Delta):
             times.append(time.monotonic())
 
     reply = chat.send(text, after=after, listener=listener)

@@ -4,7 +4,7 @@ from statistics import median
 
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.sessions import ChatSettings, image_attachment
-from tests.bench.harness import Plain, first_token, fresh_home, ms, question
+from tests.bench.harness import Plain, first_token, fresh_home, ms, question, restarted
 from tests.bench.report import at_least, at_most
 from tests.support.chats import FEW, Session
 from tests.support.models import timed_hybrid
@@ -26,8 +26,7 @@ def run():
         messages = PromptRenderer(engine).messages(session.chat.history(leaf))
         turns = []
         for number in range(1, RESTARTS + 1):
-            session.restart()
-            turns.append(first_token(session.chat, question(number), leaf))
+            turns.append(first_token(restarted(session), question(number), leaf))
         plain = Plain(model)
         plain.command += ["--mmproj", str(projector)]
         with plain:
@@ -36,5 +35,5 @@ def run():
     again = max(reply.run.counts.reprocessed_tokens for _, reply in turns)
     what = f"Tokens reprocessed after a restart in a chat with an image, against {FEW}"
     yield at_most(what, again / FEW, 1, f"{again}; hybrid, an image of {tokens:,} tokens")
-    what = "First token of that message: plain, against kvchat"
+    what = "First token of that message: a cold read, against kvchat"
     yield at_least(what, cold / ours, 10, f"{cold:.1f} s against {ms(ours)}")

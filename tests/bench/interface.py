@@ -13,14 +13,15 @@ import tempfile
 import termios
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from kvchat.backend.home import Home
 from kvchat.sessions.chat.records import Chat, ChatRecord, Message
 from kvchat.sessions.store.chats import Store
-from tests.bench.harness import GENERATED, PAIRS, REPEATS, STORY, fresh_home, paired_speeds
-from tests.bench.report import at_most
+from tests.bench.harness import GENERATED, REPEATS, STORY, fresh_home, paired_speeds
+from tests.bench.report import at_most, reported
 from tests.support.models import starter_model
 from tests.support.scripted import ScriptedServer, tokens_of
 
@@ -37,6 +38,7 @@ BARE = [
 BYTECODE = Path(__file__).resolve().parents[2] / ".cache" / "bytecode"
 COLUMNS, LINES = 120, 40
 PACE, STREAM_SECONDS = 200, 15
+LAUNCHES = 15
 LAST = "§"
 WORDS = "the a of cache token model reads branch message engine state **prefix** `slot` reply"
 
@@ -96,35 +98,53 @@ def run():
 def bare_launch():
     """Seconds until a bare Textual app shows a typed key."""
     with tempfile.TemporaryDirectory() as root:
-        return statistics.median(launch(BARE, root)[0] for _ in range(REPEATS))
+        return statistics.median(launch(BARE, root, "›").seconds for _ in range(REPEATS))
 
 
-def launch(command, root, first="›"):
-    """Wall seconds, CPU seconds and memory, once `first` and then a typed key have been drawn."""
+class Launch(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    memory: int
+
+
+def launch(command, root, *awaited):
+    """The cost of a launch, once each of the `awaited` texts and then a typed key are drawn."""
     with Session(command, root) as session:
-        session.wait_for(first)
+        for text in awaited:
+            session.wait_for(text)
         session.send("¶")
         seconds = session.wait_for("¶") - session.started
-        return seconds, session.cpu(), session.process.memory_info().rss
+        return Launch(seconds, session.cpu(), session.process.memory_info().rss)
 
 
 def launches(root):
     store_long_chat(Home.under(root))
     with ScriptedServer() as server:
-        ours = [*KVCHAT, "--url", server.url]
-        rounds = [
-            (launch(BARE, root), launch(ours, root), launch([*ours, "-c"], root, LAST))
-            for _ in range(PAIRS)
-        ]
-    bare, empty, long = (
-        [statistics.median(values) for values in zip(*samples, strict=True)]
+        new = [*KVCHAT, "--url", server.url]
+        kinds = (
+            (BARE, root, "›"),
+            (new, root, "›"),
+            ([*new, "-c"], root, LAST),
+            # The model's name appears once the chat has loaded and the server has answered.
+            ([*new, "-c"], root, LAST, "scripted"),
+        )
+        rounds = [[launch(*kind) for kind in kinds] for _ in range(LAUNCHES)]
+    bare, empty, drawn, ready = (
+        Launch(*map(statistics.median, zip(*samples, strict=True)))
         for samples in zip(*rounds, strict=True)
     )
-    for what, (wall, cpu, _), most in (("usable input", empty, 1.6), ("2,000 messages", long, 2)):
-        detail = f"{wall:.2f} s against {bare[0]:.2f} s; CPU {cpu:.2f} s against {bare[1]:.2f} s"
-        yield at_most(f"Launch to {what}, against a bare Textual app", wall / bare[0], most, detail)
-    detail = f"{long[2] / 1e6:.0f} MB; the bare app takes {bare[2] / 1e6:.0f} MB"
-    yield at_most("Memory with 2,000 messages open, against 120 MB", long[2] / 120e6, 1, detail)
+    for moment, ours, most in (
+        ("an editor that takes keys", empty, 1.6),
+        ("2,000 messages on screen", drawn, 2),
+        ("that chat, ready to send", ready, None),
+    ):
+        what, ratio = f"Launch to {moment}, against a bare Textual app", ours.seconds / bare.seconds
+        detail = f"{ours.seconds:.2f} s against {bare.seconds:.2f} s"
+        detail += f"; CPU {ours.cpu_seconds:.2f} s against {bare.cpu_seconds:.2f} s"
+        yield at_most(what, ratio, most, detail) if most else reported(what, ratio, detail)
+    detail = f"{ready.memory / 1e6:.0f} MB; the bare app takes {bare.memory / 1e6:.0f} MB"
+    what = "Memory when that chat is ready to send, against 120 MB"
+    yield at_most(what, ready.memory / 120e6, 1, detail)
 
 
 def stream(root):

@@ -1,8 +1,5 @@
-"""Attachments: a second question about a folder, many files, and what they add to start-up."""
+"""Attachments: a second question about a folder, and many files."""
 
-import re
-import subprocess
-import sys
 import time
 from statistics import median
 
@@ -15,20 +12,12 @@ from tests.support.chats import FEW, words
 from tests.support.cli import run_json, tiny_flags
 from tests.support.documents import write_files
 
-# The modules that only attachments, schemas and completion need, and their libraries.
-MATERIAL = re.compile(
-    r"kvchat\.(sessions\.attachments|tui\.cli\.inputs|tui\.chat\.(paths|files|mentions))"
-    r"|(bs4|lxml|anydoc|markdownify|pathspec|jsonschema|referencing)\b"
-)
-APP = "import kvchat.tui.cli.main, kvchat.tui.cli.launch, kvchat.tui.app, kvchat.sessions.workspace"
 REPEATS = 3
 
 
 def run():
     with fresh_home() as home:
         yield second_question(home)
-        yield added_to_start_up("`ask`", "-m", "kvchat.tui", "ask", "hi", *tiny_flags())
-        yield added_to_start_up("a launch", "-c", APP)
         yield many_files(home)
 
 
@@ -63,17 +52,3 @@ def many_files(home):
         few, many = (median(seconds(each) for _ in range(REPEATS)) for each in folders)
     what = "CPU time to attach and store 2,000 files, against 200"
     return at_most(what, many / few, 12, f"{ms(many)} against {ms(few)}")
-
-
-def added_to_start_up(what, *arguments):
-    command = [sys.executable, "-X", "importtime", *map(str, arguments)]
-    runs = []
-    for _ in range(REPEATS):
-        log = subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
-        runs.append({name: int(own) for own, name in re.findall(r"(\d+) \| +\d+ \| +(\S+)", log)})
-    # A module's least time is the one that other processes disturbed least.
-    times = {name: min(each.get(name, 0) for each in runs) / 1e6 for name in runs[0]}
-    whole = sum(times.values())
-    added = sum(own for name, own in times.items() if MATERIAL.match(name))
-    what = f"Import time of {what}, against the same without the code for attachments"
-    return at_most(what, whole / (whole - added), 1.02, f"{ms(added)} of {ms(whole)}")

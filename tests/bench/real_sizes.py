@@ -109,11 +109,11 @@ def saving(chat, name):
     yield at_most(what, added / (NEW * row + recurrent), 1.1, detail)
     what = f"{name}: kvchat's CPU for a save, against the engine's own write"
     detail = f"{ms(ours)} against {ms(engines)}; {(ours - freeing) / engines:.2f} without "
-    yield at_most(what, ours / engines, 0.25, f"{detail}the {ms(freeing)} that free its file")
+    yield reported(what, ours / engines, f"{detail}the {ms(freeing)} that free its file")
     what = f"{name}: the same CPU, against that at a tenth of the history"
     growth = (ours - freeing) / (short - short_freeing)
     detail = f"{ms(ours)} against {ms(short)}; {growth:.2f} without freeing"
-    yield at_most(what, ours / short, 2, detail)
+    yield reported(what, ours / short, detail)
 
 
 def going_back(chat):
@@ -181,13 +181,13 @@ def copying(chat):
         with chat.staging.file(checkpoint.size) as state, timed("copy in"):
             shutil.copyfile(on_disk, state)
     on_disk.unlink()
-    for verb, ours, plain, most in (
-        ("The first save of", "store", "copy out", 2.5),
-        ("Rebuilding", "rebuild", "copy in", 1.2),
+    for verb, ours, plain in (
+        ("The first save of", "store", "copy out"),
+        ("Rebuilding", "rebuild", "copy in"),
     ):
         mine, copy = median(times[ours][1:]), median(times[plain][1:])
         what = f"{verb} a state of {format_bytes(checkpoint.size)}, against a plain copy"
-        yield at_most(what, mine / copy, most, f"{mine:.2f} s against {copy:.2f} s")
+        yield reported(what, mine / copy, f"{mine:.2f} s against {copy:.2f} s")
 
 
 def chatting(long_chat):

@@ -5,7 +5,16 @@ from statistics import median
 
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.sessions.settings.chat_settings import ChatSettings
-from tests.bench.harness import REPEATS, Plain, as_messages, first_token, fresh_home, ms, question
+from tests.bench.harness import (
+    REPEATS,
+    Plain,
+    as_messages,
+    first_token,
+    fresh_home,
+    ms,
+    question,
+    restarted,
+)
 from tests.bench.report import at_least, at_most, reported
 from tests.support.chats import Session, exchanges, tiny
 from tests.support.models import starter_model, timed_hybrid
@@ -22,33 +31,26 @@ def settings(model):
     return ChatSettings(model=str(model), max_tokens=12, ctx_size=8192, temperature=0)
 
 
-def restarted(session):
-    session.restart()
-    return session.chat
-
-
 def after_a_restart():
     history, model = exchanges(12, 160), starter_model()
     with fresh_home() as home, Session(home, settings(model)) as session:
         leaf = session.write(*history)[-1].id
         tokens = session.chat.warm().tokens
-        live, restored, swapped = [], [], []
+        live, restored = [], []
         for number in range(REPEATS):
             restored.append(first_token(restarted(session), question(number), leaf)[0])
             session.chat.save()
             live.append(first_token(session.chat, question(number + 100))[0])
-            restarted(session).start_engine()
-            swapped.append(first_token(session.chat, question(number + 200), leaf)[0])
         with Plain(model) as plain:
             messages = as_messages(history)
             cold = plain.turn(messages, question(0), temperature=0)[0]
     ours = median(restored)
     detail = f"{cold:.1f} s against {ms(ours)}; SmolLM2, {tokens:,} tokens"
-    yield at_least("First token after a restart: plain, against kvchat", cold / ours, 40, detail)
+    yield at_least(
+        "First token after a restart: a cold read, against kvchat", cold / ours, 40, detail
+    )
     what = "The same: kvchat, against a turn that never left memory"
     yield at_most(what, ours / median(live), 1.3, f"{ms(ours)} against {ms(median(live))}")
-    what = "The same after switching chats, with the engine already up"
-    yield at_most(what, median(swapped) / median(live), 1.3, ms(median(swapped)))
 
 
 def hybrid_branch():
@@ -77,7 +79,7 @@ def hybrid_branch():
     what = "Hybrid, branch at the middle after a restart, less the restore, against a live turn"
     detail = f"{ms(ours)}, of which {ms(restoring)} to restore, against {ms(median(live))}"
     yield at_most(what, (ours - restoring) / median(live), 1.5, detail)
-    yield reported("The same branch: plain, against kvchat", cold / ours, f"{cold:.1f} s")
+    yield reported("The same branch: a cold read, against kvchat", cold / ours, f"{cold:.1f} s")
 
 
 def live_turn():

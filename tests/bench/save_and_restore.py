@@ -7,7 +7,7 @@ from kvchat.backend.engine.state import running_engine, stop_engine
 from kvchat.backend.events import Delta
 from kvchat.sessions import ChatSettings, Workspace
 from tests.bench.counting import metric, post, text_of, tokens_read, tokens_read_in
-from tests.bench.harness import REPEATS, Plain, as_messages, fresh_home, ms, question
+from tests.bench.harness import REPEATS, Plain, as_messages, fresh_home, ms, question, start_engine
 from tests.bench.report import at_most
 from tests.support.chats import Session, exchanges
 from tests.support.cli import run_json
@@ -27,12 +27,6 @@ def run():
 
 def settings(model, ctx_size=8192):
     return ChatSettings(model=str(model), max_tokens=12, ctx_size=ctx_size, temperature=0)
-
-
-def start_engine(chosen):
-    """From an empty chat, so that kvchat can unpack no checkpoint before the clock starts."""
-    with Workspace() as workspace:
-        workspace.new_chat(chosen).start_engine()
 
 
 def seconds_to_first_text(chat, text, then, **options):

@@ -108,7 +108,9 @@ def after_a_restart():
             what, size = f"Served, {name} after a restart", f"{counts['prompt_tokens']:,} tokens"
             yield at_most(f"{what}: tokens beyond the message", again, FEW, f"hybrid, {size}")
             detail = f"{cold:.1f} s against {ms(first)}"
-            yield at_least("The same, first token: plain, against kvchat", cold / first, 30, detail)
+            yield at_least(
+                "The same, first token: a cold read, against kvchat", cold / first, 30, detail
+            )
 
 
 def live_turns():

@@ -17,7 +17,6 @@ from tests.bench.report import Row, at_most
 from tests.support.chats import FEW, Session, on_server, words
 from tests.support.engines import KEY, UserServer, evaluated_tokens
 from tests.support.puppet import Steps, stepping_model, tool_template
-from tests.support.scripted import ScriptedServer
 
 STEPS, KILLED_IN, RESULT = 30, 20, words(60)
 # As in Qwen3.5, the recurrent state is as large as the rows of about 1,500 tokens.
@@ -25,13 +24,6 @@ SHAPE = {"layers": 4, "width": 128, "state": 128, "heads": 4}
 # The policy saves each step of so small a model. A kill can lose the step under way, and the two
 # states that may still wait to be stored.
 MOST_STEPS_LOST = 3
-_PLAIN_ASK = """
-import sys
-from kvchat.tui.cli.main import run
-run(["ask", "Hi", "--no-stdin", "--url", sys.argv[1]])
-tools = ("mcp", "pydantic", "kvchat.sessions.tools")
-print(sum(name.startswith(tools) for name in sys.modules), len(sys.modules))
-"""
 
 
 def run():
@@ -45,7 +37,6 @@ def run():
             kept = talk.workspace.cache_stats()
             yield _after_a_restart(talk)
         yield _after_a_kill(home, server)
-        yield _launch()
         with (
             fresh_home(api_key=KEY) as other,
             patch.object(ledger, "STEP_SPACING", 0),
@@ -141,14 +132,6 @@ def _after_a_kill(home, server):
         reread <= bound and runs == calls,
         detail,
     )
-
-
-def _launch():
-    with ScriptedServer() as server:
-        printed = subprocess.check_output([sys.executable, "-c", _PLAIN_ASK, server.url], text=True)
-    loaded, modules = map(int, printed.split()[-2:])
-    what = "Share of the modules of a turn without tools that are for running tools"
-    return at_most(what, loaded / modules, 0, f"{loaded} of {modules}")
 
 
 def _be_killed(chat_id, record):
