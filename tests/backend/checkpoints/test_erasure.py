@@ -2,6 +2,8 @@
 
 import errno
 import random
+import shutil
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -18,9 +20,10 @@ from kvchat.backend.slots.contents import SlotContents, SlotRecord, SlotUser, wr
 from kvchat.backend.slots.slot import Slot, record_path
 from kvchat.backend.tokens import as_tokens
 from kvchat.sessions.conversation.editing import new_message
+from kvchat.sessions.store.chats import Store
 from kvchat.sessions.workspace import Workspace
 from tests.support.cli import run
-from tests.support.faulty import small_disk
+from tests.support.faulty import KILLS, Watched, assert_sound, needs_posix, small_disk
 
 NAMESPACE = CacheNamespace({"weights": "a"})
 
@@ -130,6 +133,29 @@ def test_deleting_many_chats_copies_each_kept_byte_at_most_once(home, monkeypatc
     delete(home, *ids[::2])
     assert len(copied) == len(set(copied)) > 0
     assert chats_on_disk(home.checkpoints, ids) == ids[1::2]
+
+
+@needs_posix
+def test_a_deletion_that_is_killed_is_finished_later_and_spares_the_other_chats(home):
+    chance, kills_in_erasure = random.Random(0), 0
+    for number in range(KILLS // 4):
+        shutil.rmtree(home.data.parent, ignore_errors=True)
+        ids = add_chats(home, 12, size=1_000_000)
+        doomed, kept = ids[::2], ids[1::2]
+        with Store(home) as store, Watched("delete", "--yes", *doomed) as deleting:
+            if number % 3 == 2:
+                deleting.reach(lambda gone=doomed[0]: gone not in store.chat_ids())
+            else:
+                deleting.reach(home.pending_erasure.exists)
+            time.sleep(chance.uniform(0, 0.02))
+        kills_in_erasure += home.pending_erasure.exists()
+        assert_sound(home)
+        with Workspace(home) as workspace:
+            assert workspace.store.chat_ids() == set(kept)
+            assert workspace.cache_stats().checkpoints >= len(kept)
+        assert chats_on_disk(home.checkpoints, ids) == kept
+    print("kills in the middle of an erasure:", kills_in_erasure)
+    assert kills_in_erasure
 
 
 def test_a_slot_that_is_held_during_a_deletion_does_not_write_the_tokens_back(home):
