@@ -34,6 +34,7 @@ from kvchat.backend.home import Home
 from kvchat.backend.images import Image
 from kvchat.backend.locks import Presence, present
 from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.past_reasoning import shows_past_reasoning
 from kvchat.backend.prompt.thinking import ThinkingControl, thinking_control
 from kvchat.backend.replies.model_defaults import default_settings
 from kvchat.backend.settings import CacheSettings
@@ -117,6 +118,14 @@ class Backend:
             if engine and engine.vision and engine.projector_token:
                 return engine.vision.count(engine.api, image)
         return None
+
+    def shows_past_reasoning(self, target: Target, history: History) -> bool:
+        """Whether earlier replies' reasoning is in the prompt. True if no engine can tell."""
+        with suppress(KvchatError):
+            engine = self._connector.answering_engine(target)
+            if engine and engine.dialect.renders_prompts:
+                return shows_past_reasoning(engine, history)
+        return True
 
     def sampler_defaults(self, target: Target) -> dict[str, float]:
         """The numbers that the engine samples with unless told otherwise, if it is at hand."""

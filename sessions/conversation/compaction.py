@@ -44,6 +44,9 @@ _KEPT_TURNS_SHARE = 0.25
 _SHORTENED_SHARE = 0.6
 # A prepared summary is passed over if the turns since would fill the context beyond this share.
 _SWITCHED_SHARE = 0.9
+# Only a fifth of the context is free when a summary is prepared. If the turns since fill far more,
+# the context has been enlarged, and a newer summary would leave more room.
+_OUTDATED_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -112,6 +115,10 @@ def switch_to(prepared: Message, path: Sequence[Message], sizes: Sizes) -> list[
     return _placed(replace(summary, run=prepared.run), path, kept)
 
 
+def is_outdated(prepared: Message, path: Sequence[Message], sizes: Sizes) -> bool:
+    return sizes.of_messages(_turns_since(prepared, path)) > sizes.context * _OUTDATED_SHARE
+
+
 def dropped_names(summary: Message) -> str:
     """The attachments that a summary says were left out. Empty if there are none."""
     return summary.text.partition(_UNDER_WAY)[0].partition(_DROPPED)[2]
@@ -129,7 +136,8 @@ def forecast(
 
     `reread` gives the tokens that going on from a message would read again.
     """
-    sizes = Sizes(context_size, count_tokens, preamble_tokens)
+    # The caller scales its estimates to the engine's count, which covers any reasoning in view.
+    sizes = Sizes(context_size, count_tokens, preamble_tokens, shows_past_reasoning=False)
     question = sizes.of_message(path[-1]) if path[-1].role == "user" else 0
     latest = (_divide(path, sizes, is_for_summary=False).tokens_staying(sizes) + question, 0)
     if prepared and switch_to(prepared, path, sizes):

@@ -50,10 +50,9 @@ class Shortener:
         """
         chat = self.chat
         engine = chat.workspace.backend.engine(self.target, self.listener, self.cancel)
-        answer = partial(self._answer, self._report_on_summary, False)
         context_size = context_size or engine.about.largest_context
-        model = Summariser(context_size, self._count_tokens, answer, self.listener)
         path, history = self._path(), chat.history(self.end, self.settings)
+        model = self._summariser(context_size, history, is_background=False)
         prepared = None if instructions else chat.tree.prepared_summary(self.end)
         if way == "latest":
             added, notice = compaction.leave_out_older(path, model.sizes(history)), _KEPT_LATEST
@@ -86,13 +85,17 @@ class Shortener:
         path = self._path()
         if last_finished_turn(path) != path[-1]:
             return
+        history = chat.history(end)
+        model = self._summariser(context_size, history, is_background=True)
         summary = chat.tree.prepared_summary(end)
+        if summary and compaction.is_outdated(summary, path, model.sizes(history)):
+            summary = None
         if summary is None and _last_summary_id(path) in failed_after:
             return
         self.cancel.check()
         save_before_leaving(chat, end, ignore, self.cancel)
         runner = backend.runner(chat.chat.id)
-        if (summary := summary or self._write_prepared(path, context_size)) is None:
+        if (summary := summary or self._write_prepared(path, history, model)) is None:
             # Trying after every turn would keep the engine busy for nothing. When the context is
             # full a summary is tried again, and the user is told if that fails too.
             failed_after.add(_last_summary_id(path))
@@ -106,19 +109,25 @@ class Shortener:
         resume = Resume(chat.history(end), chat.cache_policy(end))
         runner.prepare(self.target, resume, ignore, self.cancel)
 
-    def _write_prepared(self, path: list[Message], context_size: int) -> Message | None:
-        chat = self.chat
+    def _write_prepared(
+        self, path: list[Message], history: History, model: Summariser
+    ) -> Message | None:
         self.listener(_PREPARING)
-        model = Summariser(
-            context_size, self._count_tokens, partial(self._answer, ignore, True), ignore
-        )
         try:
-            (summary,) = compaction.summarise_older(path, chat.history(self.end), model)
+            (summary,) = compaction.summarise_older(path, history, model)
         except (SummaryRefused, InputError, ContextOverflow):
             return None
         summary = replace(summary, label=PREPARED_SUMMARY)
-        chat.add([summary], activate=False)
+        self.chat.add([summary], activate=False)
         return summary
+
+    def _summariser(
+        self, context_size: int | None, history: History, is_background: bool
+    ) -> Summariser:
+        answer = partial(self._answer, is_background)
+        report = ignore if is_background else self.listener
+        shows_reasoning = self.chat.workspace.backend.shows_past_reasoning(self.target, history)
+        return Summariser(context_size, self._count_tokens, answer, report, shows_reasoning)
 
     def _path(self) -> list[Message]:
         return with_results_as_seen(self.chat.tree.path(self.end), self.chat.chat.tools)
@@ -127,9 +136,8 @@ class Shortener:
         self.cancel.check()
         return self.chat.count_tokens(text)
 
-    def _answer(
-        self, listener: Listener, is_background: bool, history: History, max_tokens: int
-    ) -> Message:
+    def _answer(self, is_background: bool, history: History, max_tokens: int) -> Message:
+        listener = ignore if is_background else self._report_on_summary
         limited = replace(self.settings, max_tokens=max_tokens, stop=None)
         policy = self.chat.cache_policy(self.end, self.settings)
         start = new_message(self.end, "summary", "")

@@ -54,18 +54,26 @@ class Summariser:
     # A reply to a history, of at most this many tokens.
     answer: Callable[[History, int], Message]
     report: Report
+    shows_past_reasoning: bool
 
     def sizes(self, history: History) -> "Sizes":
         preamble_tokens = _with_margin(*self.count_tokens(preamble(history)))
-        return Sizes(self.context_size, self.count_tokens, preamble_tokens)
+        return Sizes(
+            self.context_size, self.count_tokens, preamble_tokens, self.shows_past_reasoning
+        )
 
 
 class Sizes:
     """How many tokens texts take, and how many the context has for them."""
 
     def __init__(
-        self, context_size: int | None, count_tokens: CountTokens, preamble_tokens: int
+        self,
+        context_size: int | None,
+        count_tokens: CountTokens,
+        preamble_tokens: int,
+        shows_past_reasoning: bool,
     ) -> None:
+        self._shows_past_reasoning = shows_past_reasoning
         self._count_tokens = cache(count_tokens)
         self.context = context_size or _ASSUMED_CONTEXT
         self.preamble = preamble_tokens
@@ -86,7 +94,9 @@ class Sizes:
 
     def of_content(self, message: Message) -> int:
         images = sum(map(estimate_image, message.images))
-        return self.of_text(_transcript([message]) + message.reasoning) + images
+        # Even a template that drops past reasoning keeps that of a tool turn which is under way.
+        reasoning = message.reasoning if self._shows_past_reasoning or message.tool_calls else ""
+        return self.of_text(_transcript([message]) + reasoning) + images
 
     def of_attachment(self, file: Attachment) -> int:
         image = estimate_image(file.image) if file.image else 0

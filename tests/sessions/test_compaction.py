@@ -7,7 +7,7 @@ import pytest
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice, Status
-from kvchat.sessions.chat.records import Attachment
+from kvchat.sessions.chat.records import Attachment, new_id
 from kvchat.sessions.conversation.editing import ACTIVE, new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
@@ -124,6 +124,8 @@ def test_a_summary_is_ready_before_the_context_is_full(home):
         chat.prepare()
         assert chat.leaf == reply and chat.tree.prepared_summary(reply.id).text == SUMMARY
         since = say(40)
+        # This template leaves past reasoning out, so however long it is, it takes no room.
+        chat.add([since := replace(since, id=new_id(), reasoning=words(1500))])
         assert_instant(since, "disk")
         chat.prepare()
         before = tokens_read()
@@ -142,3 +144,12 @@ def test_a_summary_is_ready_before_the_context_is_full(home):
         seen = chat.context_path()
         assert [each.name for each in seen[0].attachments] == ["notes.txt"] and since in seen
         assert last.run.counts.prompt_tokens < 0.7 * 2048
+
+        # A summary from a smaller context is replaced once the larger one is nearly full.
+        while not (early := chat.tree.prepared_summary(chat.leaf.id)):
+            say(300)
+            chat.prepare()
+        chat.configure(ctx_size=8192)
+        reply = say(5000)
+        chat.prepare()
+        assert chat.tree.prepared_summary(reply.id).parent_id == reply.id != early.parent_id
