@@ -114,7 +114,7 @@ def show(chat: str, every_branch: bool, as_json: bool) -> None:
 def _active_path(record: ChatRecord) -> Iterator[tuple[Message, list[str]]]:
     tree = Tree(record.messages)
     for message in tree.path(record.chat.active_message_id):
-        siblings = [sibling.id for sibling in tree.siblings(message.id)]
+        siblings = [sibling.id for sibling in tree.branches(message.id)]
         branch = f"branch {siblings.index(message.id) + 1} of {len(siblings)}"
         yield message, [branch] if siblings[1:] else []
 

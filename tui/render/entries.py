@@ -51,10 +51,12 @@ class MessageEntry(NamedTuple):
     call: ToolCall | None = None
     # The calls to draw at its end, where those are not simply the message's own.
     unanswered: tuple[ToolCall, ...] | None = None
+    # A side question or its answer, which is shown below the active branch but is not part of it.
+    is_aside: bool = False
 
     @classmethod
     def in_tree(cls, tree: Tree, message: Message, last: bool, streaming: bool = False) -> Self:
-        siblings = [each.id for each in tree.siblings(message.id)]
+        siblings = [each.id for each in tree.branches(message.id)]
         return cls(message, siblings.index(message.id) + 1, len(siblings), last, streaming)
 
     @property
@@ -135,6 +137,8 @@ class EntryRenderer:
         else:
             role = entry.message.role
             border = {"user": (" ┃ ", "primary"), "assistant": None}.get(role, (" │ ", "faint"))
+            if entry.is_aside:
+                border = (" ┆ ", "primary")
             rows = self._message(entry, unfolded, source, free_rows)
         prefix = border or (" " * LEFT, "")
         if isinstance(entry, MessageEntry) and entry.message.role == "tool":
@@ -225,6 +229,9 @@ class EntryRenderer:
 
     def _title(self, shown: MessageEntry) -> list[Row]:
         message = shown.message
+        if shown.is_aside and message.role == "user":
+            remark = (" · kept in /tree; the chat goes on without it", "muted")
+            return [self._line([("side question", "bold primary"), remark])]
         if (
             message.role == "assistant"
             and shown.siblings == 1

@@ -37,10 +37,16 @@ _LEGEND_MESSAGES = 6
 def nearest_fork(tree: Tree, message_id: str) -> Message | None:
     """The closest message with siblings at or above this one, or else right below it."""
     for message in reversed(tree.path(message_id)):
-        if len(tree.siblings(message.id)) > 1:
+        if len(_comparable(tree, message.id)) > 1:
             return message
-    children = tree.children(message_id)
+    children = [each for each in tree.children(message_id) if not tree.is_aside(each)]
     return children[0] if len(children) > 1 else None
+
+
+def _comparable(tree: Tree, message_id: str) -> list[Message]:
+    """Asides are compared only when one is picked, and then with all that stand beside it."""
+    is_aside = tree.is_aside(tree[message_id])
+    return tree.siblings(message_id) if is_aside else tree.branches(message_id)
 
 
 def branch_from(tree: Tree, head_id: str, active_id: str | None) -> list[Message]:
@@ -61,7 +67,7 @@ class CompareScreen(Overlay[str]):
         super().__init__()
         self._messages = tree
         self._active_id = active_id
-        self._heads = [message.id for message in tree.siblings(head_id)]
+        self._heads = [message.id for message in _comparable(tree, head_id)]
         on_path = {message.id for message in tree.path(active_id)}
         others = [head for head in self._heads if head != head_id]
         other = next((head for head in others if head in on_path), others[-1])

@@ -267,7 +267,7 @@ class TreeScreen(SearchOverlay[TreeChoice]):
     def _preview_lines(self, message: Message | None, width: int) -> Iterator[Content]:
         if message is None or message.id not in self._conversation.tree:
             return
-        siblings = [each.id for each in self._conversation.tree.siblings(message.id)]
+        siblings = [each.id for each in self._conversation.tree.branches(message.id)]
         number = f"branch {siblings.index(message.id) + 1} of {len(siblings)}"
         heading = message_text.byline(message, number if len(siblings) > 1 else "")
         steps = self._view.steps(self._view.row_near(message.id))
