@@ -64,7 +64,7 @@ class CacheSettings:
     min_step: int = setting(
         0, "Least tokens between a chat's checkpoints. Its latest is always kept.", least=0
     )
-    background: bool = setting(True, "Warm chats and read pastes ahead of the user.")
+    background: bool = setting(True, "Warm chats, read pastes and prepare summaries in advance.")
     remote_files: int = setting(
         16, "Files kept on a llama-server whose slot folder is out of reach.", least=1
     )
