@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 from kvchat.backend.cache_policy import CachePolicy
@@ -33,12 +34,13 @@ from kvchat.backend.events import Report, ignore
 from kvchat.backend.home import Home
 from kvchat.backend.images import Image
 from kvchat.backend.locks import Presence, present
+from kvchat.backend.models.projectors import projectors_beside
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.past_reasoning import shows_past_reasoning
 from kvchat.backend.prompt.thinking import ThinkingControl, thinking_control
 from kvchat.backend.replies.model_defaults import default_settings
 from kvchat.backend.settings import CacheSettings
-from kvchat.backend.slots.checkpoints import save_unsaved
+from kvchat.backend.slots.checkpoints import namespace_of, save_unsaved
 from kvchat.backend.slots.connector import Connector
 from kvchat.backend.slots.pool import forget_owners, idle_slots
 from kvchat.backend.turns.coverage import Coverage, coverage
@@ -110,6 +112,21 @@ class Backend:
             if engine := self._connector.answering_engine(target):
                 return len(engine.api.tokenize(text.encode(errors="replace").decode()))
         return None
+
+    def read_seconds(self, target: Target, tokens: int) -> float | None:
+        """How long the target's engine takes to read so many tokens. None if it was never timed."""
+        if (engine := self.last_engine(target)) is None:
+            return None
+        speed = self._cache.boundary_index.speed(namespace_of(engine, None, exact=False))
+        return speed.read_seconds(tokens)
+
+    def may_see(self, target: Target) -> bool:
+        """Whether the model may take images. No projector is loaded or downloaded to find out."""
+        if (engine := self.last_engine(target)) is None:
+            return False
+        if isinstance(target, ServerTarget) or engine.model_path is None:
+            return engine.may_see
+        return bool(target.mmproj or projectors_beside(Path(engine.model_path)))
 
     def count_image_tokens(self, target: Target, image: Image) -> int | None:
         """None if no engine is at hand that has the model's projector and can tell."""
@@ -186,6 +203,14 @@ class Backend:
     def retire(self, group: str, keep: int) -> None:
         """Let eviction spare the ends of only this many of the group's owners, the latest."""
         self._cache.boundary_index.retire(group, keep)
+
+    def remember(self, table: str, key: str, value: object, keep: int) -> None:
+        """Keep a JSON value until the cache is cleared, or `table` has `keep` newer ones."""
+        self._cache.boundary_index.remember_recent(table, key, value, keep)
+
+    def recall(self, table: str, key: str) -> Any:
+        """What `remember` has kept, or None."""
+        return self._cache.boundary_index.recall_recent(table, key)
 
     def write_bundle(
         self, owner: str, tags: Collection[str], bundle: zipfile.ZipFile

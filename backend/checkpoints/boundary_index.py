@@ -2,6 +2,7 @@
 
 import json
 import sqlite3
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict
@@ -192,3 +193,17 @@ class BoundaryIndex:
 
     def remember(self, name: str, value: object) -> None:
         self._index.note("INSERT OR REPLACE INTO notes VALUES (?, ?)", name, json.dumps(value))
+
+    def recall_recent(self, table: str, key: str) -> Any:
+        """A value that `remember_recent` has kept, or None."""
+        stamped = self.recall(f"{table}/{key}")
+        return stamped[1] if stamped else None
+
+    def remember_recent(self, table: str, key: str, value: object, keep: int) -> None:
+        """Of the values in `table`, only the `keep` that were last written are kept."""
+        older = """SELECT name FROM notes WHERE name GLOB ?
+            ORDER BY json_extract(value, '$[0]') DESC LIMIT -1 OFFSET ?"""
+        row = (f"{table}/{key}", json.dumps([time.time(), value]))
+        with suppress(CacheError), self._index.transaction() as db:
+            db.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", row)
+            db.execute(f"DELETE FROM notes WHERE name IN ({older})", (f"{table}/*", keep))

@@ -120,6 +120,10 @@ class Prompt:
         if self._history.is_text:
             return [self._at_marker(end) for end in self.user_markers if end > position]
         counts = self._history.questions()
+        if self._policy.group and not self._policy.exact and counts[:1] != [0]:
+            # Another program may put a greeting or a note before the first user message, and
+            # vary it. The end of the system prompt then needs a state of its own.
+            counts.insert(0, 0)
         begun = len(counts)
         if counts and self.question_start(counts[-1]) > position:
             begun = bisect_right(counts, position, key=self.question_start)
@@ -170,7 +174,9 @@ class Prompt:
                 choices += range(start + every, stop, every)
         # Shortly before another point, progress would be a second save for almost nothing.
         taken = sorted([*(point.position for point in others), end])
-        clear = (at for at in choices if at < end and taken[bisect_right(taken, at - 1)] > at + every)
+        clear = (
+            at for at in choices if at < end and taken[bisect_right(taken, at - 1)] > at + every
+        )
         return [self.within_text(at, BoundaryKind.PROGRESS) for at in clear]
 
     @cached_property

@@ -1,18 +1,22 @@
 """Answers another program's request as one turn of the backend."""
 
+import re
 import sys
+from dataclasses import replace
 from functools import partial
 
 from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.target import Target
 from kvchat.backend.events import Event, Notice, Report, SaveState, ignore
-from kvchat.backend.prompt.history import History
+from kvchat.backend.prompt.history import History, ToolDefinition
+from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.replies.request import Outcome, Request
 from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
-from kvchat.backend.serve.parsing import ClientRequest
-from kvchat.backend.serve.tags import tagged
+from kvchat.backend.serve.parsing import ClientRequest, Errand
+from kvchat.backend.serve.prompt_starts import PromptStarts
+from kvchat.backend.serve.tags import tagged, with_tagged_reply
 from kvchat.backend.service import Backend
 from kvchat.backend.thread_queue import ThreadQueue
 from kvchat.backend.waiting import cancellable
@@ -20,6 +24,9 @@ from kvchat.backend.waiting import cancellable
 # A longer reply is no title or summary, and costs too much to read again.
 _LONGEST_SIDE_REPLY = 512
 _KEPT_CLIENTS = 32
+# Lent tools must leave this many tokens for the summary, or an eighth of a small context.
+_SUMMARY_TOKENS = 4096
+_ASKS_FOR_SUMMARY = re.compile(r"\bsummar(y|i[sz]e)", re.IGNORECASE)
 
 
 class Answerer:
@@ -28,7 +35,8 @@ class Answerer:
     def __init__(self, backend: Backend, target: Target) -> None:
         self._backend = backend
         self._target = target
-        self.conversations = Conversations(backend)
+        self._starts = PromptStarts(backend)
+        self.conversations = Conversations(backend, self._starts)
         self._queue = ThreadQueue()
         # By the client's User-Agent.
         self._behaviours: dict[str, ClientBehaviour] = {}
@@ -37,10 +45,16 @@ class Answerer:
         self, asked: ClientRequest, client: str, outcome: Outcome, report: Report, cancel: Cancel
     ) -> bool:
         """Stream the reply into `outcome`. True if it was a side request, and so is not saved."""
-        history = tagged(asked.history)
-        with cancellable(report, cancel), self.conversations.turn(history) as conversation:
+        sent, hints = tagged(asked.history), asked.hints
+        with cancellable(report, cancel), self.conversations.turn(sent, hints) as conversation:
             runner = self._backend.runner(conversation.owner)
-            keep = Keep.SLOT if conversation.is_side else Keep.CHECKPOINTS
+            history = sent
+            if not conversation.is_side:
+                history = self._starts.with_first_date(conversation.owner, sent, report)
+            if hints.errand is Errand.SUMMARY or _may_ask_for_summary(sent):
+                tools = self._starts.earlier_tools(conversation.owner, sent)
+                history = self._with_lent_tools(history, tools, report, cancel)
+            keep = Keep.SLOT if conversation.is_side or hints.errand else Keep.CHECKPOINTS
             policy = CachePolicy(conversation.owner, SERVED_GROUP, exact=asked.exact, keep=keep)
             history = history.with_options(day=conversation.day)
             behaviour = self._learn_behaviour(client, conversation, history)
@@ -50,7 +64,9 @@ class Answerer:
                 runner.wait_for_save(ignore, cancel)
 
             def as_resent(answered: History) -> History | None:
-                conversation.answered = answered = tagged(answered)
+                if hints.errand:
+                    return None
+                conversation.answered = answered = with_tagged_reply(answered, sent)
                 conversation.is_side &= (outcome.completion_tokens or 0) <= _LONGEST_SIDE_REPLY
                 return None if conversation.is_side else behaviour.applied_to(answered)
 
@@ -69,7 +85,25 @@ class Answerer:
             )
             with self._queue.front(self._width(), "other requests"):
                 runner.reply(self._target, request)
-            return conversation.is_side
+            return conversation.is_side or hints.errand is not None
+
+    def _with_lent_tools(
+        self, history: History, tools: tuple[ToolDefinition, ...], report: Report, cancel: Cancel
+    ) -> History:
+        """Templates show the tools first, so a request that leaves them out would reuse nothing."""
+        if history.tools or not tools:
+            return history
+        engine = self._backend.engine(self._target, report, cancel, bool(history.images))
+        if engine.pool is None:
+            return history
+        lent = replace(history, tools=tools).with_options(tool_options=(("tool_choice", "none"),))
+        if context := engine.about.largest_context:
+            room = context - len(PromptRenderer(engine).tokens(lent))
+            if room < min(_SUMMARY_TOKENS, context // 8):
+                report(Notice("The conversation's tools would leave no room for the summary."))
+                return history
+        report(Notice("The request for a summary is shown its conversation's tools, to reuse it."))
+        return lent
 
     def _width(self) -> int:
         """How many replies can be under way. A server that cannot save has no limit of kvchat's."""
@@ -92,6 +126,12 @@ def _report_problems(report: Report, event: Event) -> None:
     """The request has ended by the time of its save, so only the log can hear of a failure."""
     if isinstance(event, Notice) or (isinstance(event, SaveState) and not event.is_deferred):
         report(event)
+
+
+def _may_ask_for_summary(history: History) -> bool:
+    """A guess, for clients that do not say what a request is for."""
+    last = history.messages[-1]
+    return not history.tools and last.role == "user" and bool(_ASKS_FOR_SUMMARY.search(last.text))
 
 
 def _goes_on_from(answered: History | None, history: History) -> bool:

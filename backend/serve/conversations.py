@@ -10,6 +10,8 @@ from datetime import date
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.events import ignore
 from kvchat.backend.prompt.history import History
+from kvchat.backend.serve.parsing import ClientHints, Errand
+from kvchat.backend.serve.prompt_starts import PromptStarts
 from kvchat.backend.serve.tags import anchor_of, anchors
 from kvchat.backend.service import Backend
 from kvchat.backend.tokens import digest_of
@@ -19,6 +21,8 @@ SERVED_GROUP = "served"
 # In memory, and spared by eviction.
 KEPT_CONVERSATIONS = 16
 _ACTIVE_SECONDS = 600
+# The cache's table of the owner of each session that a client has named, and how many it keeps.
+_SESSIONS, _MAX_SESSIONS = "served sessions", 256
 # The most characters of a side request, and of one that quotes the main conversation.
 _SHORT, _SHORT_IF_QUOTING = 1_000, 8_000
 # A request quotes a message if it has this many of its first characters.
@@ -42,29 +46,39 @@ class ServedConversation:
     @property
     def day(self) -> date:
         """The day that it began. Telling a template today's would cause a miss at midnight."""
-        return date.fromisoformat(self.owner.split(":")[1])
+        return _day_of(self.owner)
 
 
 class Conversations:
     """Owns the latest conversations. Older ones are found again through their checkpoints."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, starts: PromptStarts) -> None:
         self._backend = backend
+        self._starts = starts
         self._known: dict[str, ServedConversation] = {}
         self._guard = threading.Lock()
         # Those of earlier runs never pass through `drop_old`.
         backend.retire(SERVED_GROUP, KEPT_CONVERSATIONS)
 
     @contextmanager
-    def turn(self, history: History) -> Iterator[ServedConversation]:
+    def turn(self, history: History, hints: ClientHints) -> Iterator[ServedConversation]:
         """The conversation of a tagged history, once its earlier requests have ended."""
-        owner, old_messages = self._find(history)
+        is_errand = self._is_errand(history, hints)
+        if is_errand:
+            owner, old_messages = _new_owner(history, _opening(history), "errand"), 0
+        else:
+            owner, old_messages = self._find(history)
+            if hints.session:
+                owner = self._session_owner(history, hints, owner if old_messages else None)
         with self._guard:
             conversation = self._known.setdefault(owner, ServedConversation(owner, is_side=True))
             conversation.users += 1
         with self._held(conversation):
             conversation.old_messages = old_messages
-            conversation.is_side = conversation.is_side and self._is_side_request(history)
+            if is_errand or hints.session:
+                conversation.is_side = is_errand
+            else:
+                conversation.is_side = conversation.is_side and self._is_side_request(history)
             try:
                 yield conversation
             finally:
@@ -123,14 +137,34 @@ class Conversations:
                 ]
                 # A text completion is one message, which holds the known reply somewhere.
                 return owners[known], max(found, default=1)
-        first = history.messages[next(iter(history.questions()), 0)]
-        opening = first.text[:_SHORT] if history.is_text else first.tag
-        name = digest_of([history.system, history.tools, opening])
-        return f"serve:{history.options.day}:{name}", 0
+        return _new_owner(history, _opening(history)), 0
+
+    def _session_owner(self, history: History, hints: ClientHints, parent: str | None) -> str:
+        """The owner of a session that the client has named. `parent` made one of its replies."""
+        key = _session_key(hints)
+        known: str | None = self._backend.recall(_SESSIONS, key)
+        if known:
+            return known
+        # A fork must show the template the same day as its parent did, or it would be read again.
+        owner = f"serve:{_day_of(parent) if parent else history.options.day}:{key}"
+        if parent:
+            self._starts.inherit(owner, parent)
+        self._backend.remember(_SESSIONS, key, owner, _MAX_SESSIONS)
+        return owner
+
+    def _is_errand(self, history: History, hints: ClientHints) -> bool:
+        """Whether the client's own hints show that no later request will go on from this one."""
+        if hints.errand is Errand.TITLE:
+            return True
+        if not hints.session or history.tools or _has_replies(history):
+            return False
+        # An agent's session also sends single questions under other system prompts.
+        owner = self._backend.recall(_SESSIONS, _session_key(hints))
+        return owner is not None and self._starts.is_foreign(owner, history)
 
     def _is_side_request(self, history: History) -> bool:
         """Whether it is a short, single question that comes beside another conversation."""
-        if history.tools or history.images or any(m.role == "assistant" for m in history.messages):
+        if history.tools or history.images or _has_replies(history):
             return False
         since = time.monotonic() - _ACTIVE_SECONDS
         active = [
@@ -147,3 +181,25 @@ class Conversations:
         # A text completion that goes on from a reply contains that reply too.
         said = (m.text.strip() for other in others if not other.is_text for m in other.messages)
         return any(len(each) >= _QUOTE and each[:_QUOTE] in history.text for each in said)
+
+
+def _new_owner(history: History, *distinctions: str) -> str:
+    name = digest_of([history.system, history.tools, *distinctions])
+    return f"serve:{history.options.day}:{name}"
+
+
+def _opening(history: History) -> str:
+    first = history.messages[next(iter(history.questions()), 0)]
+    return first.text[:_SHORT] if history.is_text else first.tag
+
+
+def _day_of(owner: str) -> date:
+    return date.fromisoformat(owner.split(":")[1])
+
+
+def _session_key(hints: ClientHints) -> str:
+    return digest_of([hints.session, hints.subagent])
+
+
+def _has_replies(history: History) -> bool:
+    return any(message.role == "assistant" for message in history.messages)

@@ -33,7 +33,8 @@ class Server:
         self._home, self._backend = home, backend
         if isinstance(target, LocalTarget):
             target = replace(target, largest_context=True)
-        self._target = target
+        # The backend knows the server's engine by this target, not by the one that was given.
+        self.target = target
         self._socket = _listen(host, port)
         address, port = self._socket.getsockname()[:2]
         self.is_local = is_loopback(address)
@@ -50,7 +51,7 @@ class Server:
         origins: tuple[str, ...] = (),
     ) -> EngineReady:
         """Start or join the engine. Web pages from `origins` may call the server."""
-        engine = self._backend.engine(self._target, report, Cancel())
+        engine = self._backend.engine(self.target, report, Cancel())
         about = engine.about
         model = ServedModel(
             about.model,
@@ -63,9 +64,9 @@ class Server:
         # This examines the template, which the first request would otherwise wait for.
         empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))
         job = CheckSaved(empty, CachePolicy(owner=""))
-        self._backend.runner(job.policy.owner).prepare(self._target, job, ignore, Cancel())
-        answerer = Answerer(self._backend, self._target)
-        sizes = PromptSizes(self._backend, self._target)
+        self._backend.runner(job.policy.owner).prepare(self.target, job, ignore, Cancel())
+        answerer = Answerer(self._backend, self.target)
+        sizes = PromptSizes(self._backend, self.target)
         access = Access(key, self.is_local, origins)
         endpoint = Endpoint(self._home, answerer, sizes, parser, model, access, monitor)
         self._uvicorn = _Uvicorn(endpoint)
@@ -88,7 +89,7 @@ class Server:
         if self._uvicorn:
             self._uvicorn.endpoint.join()
             self._backend.finish_saves(report)
-            self._backend.save_stopped_reads(self._target)
+            self._backend.save_stopped_reads(self.target)
             self._backend.finish_saves(report)
 
 

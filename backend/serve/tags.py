@@ -36,6 +36,16 @@ def tagged(history: History) -> History:
     return replace(history, messages=tuple(messages))
 
 
+def with_tagged_reply(answered: History, sent: History) -> History:
+    """`answered` ends in a reply to `sent`, which gets the tag that it will have when sent back.
+
+    The other messages of `answered` may differ from those that the client sent.
+    """
+    count = len(answered.messages) - 1
+    reply = tagged(sent.first(count).then(answered.messages[-1])).messages[-1]
+    return answered.first(count).then(reply)
+
+
 def anchors(history: History) -> list[str]:
     """Those that a tagged history's earlier replies would have, the latest first."""
     if history.is_text:
