@@ -29,6 +29,7 @@ SUBCOMMANDS = {
     "import": "transfer:import_chats",
     "export": "transfer:export",
     "serve": "serve:serve",
+    "launch": "launch_agent:launch",
     "cache": "cache:cache",
     "models": "models:models",
     "engine": "engine:engine",

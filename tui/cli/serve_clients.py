@@ -12,7 +12,7 @@ def client_configuration(url: str, key: str, about: EngineReady) -> str:
     is_chosen = bool(os.environ.get(KEY_VARIABLE, "").strip())
     shown = f"${KEY_VARIABLE}" if is_chosen else key
     in_python = f'os.environ["{KEY_VARIABLE}"]' if is_chosen else json.dumps(key)
-    name, size = json.dumps(about.model), about.context_size
+    name, size = json.dumps(about.model), about.largest_context
     model = {"id": about.model, **({"contextWindow": size} if size else {})}
     context = f", with a context of {size:,} tokens" if size else ""
     return f"""\

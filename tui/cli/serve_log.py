@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TextIO
 
 from rich.console import Console
 from rich.live import Live
@@ -33,8 +34,9 @@ _REDRAW_SECONDS = 0.2
 class RequestLog:
     """Hears the events of all requests, on their threads. Off a terminal it has no meter."""
 
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+    def __init__(self, file: TextIO | None = None) -> None:
+        """The lines go to `file`, or else to stderr."""
+        self._console = Console(file=file, stderr=True, highlight=False, soft_wrap=True)
         self._live: Live | None = None
         self._guard = threading.Lock()
         self._meter = MeterState()
