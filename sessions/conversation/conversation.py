@@ -33,7 +33,7 @@ from kvchat.sessions.conversation.histories import (
     preamble,
     prompt_text,
 )
-from kvchat.sessions.conversation.model_chat import ModelChat, Schema, SharedServices, Shortening
+from kvchat.sessions.conversation.model_chat import ModelChat, Recovery, Schema, SharedServices
 from kvchat.sessions.errors import InputError
 from kvchat.sessions.settings.chat_settings import SAMPLERS, ChatSettings
 from kvchat.sessions.settings.targets import in_force
@@ -170,7 +170,7 @@ class Conversation(ModelChat):
         return self._turn(listener).shorten("latest", self.resolve(ACTIVE))
 
     def resume_after_overflow(
-        self, overflow: ContextOverflow, way: Shortening, listener: Listener = ignore
+        self, overflow: ContextOverflow, way: Recovery, listener: Listener = ignore
     ) -> None:
         """Make room, and go on with the turn that raised `overflow`."""
         self._turn(listener).recover(overflow, way, self.resolve(ACTIVE))

@@ -44,6 +44,8 @@ if TYPE_CHECKING:
 Schema = Mapping[str, object] | None
 # The ways to make room in the context: summarise the older turns, or leave them out.
 Shortening = Literal["compact", "latest"]
+# An overflow that offers a `larger` context can also be answered by growing to that.
+Recovery = Shortening | Literal["grow"]
 
 
 class SharedServices(Protocol):
@@ -68,7 +70,7 @@ class ModelChat(ChatEditor):
         super().__init__(workspace.store, record, stored)
         self.workspace = workspace
         # Asked how to make room when a turn fills the context. Without an answer, the turn fails.
-        self.on_overflow: Callable[[ContextOverflow], Shortening | None] | None = None
+        self.on_overflow: Callable[[ContextOverflow], Recovery | None] | None = None
         # Once set, the chat runs without speculation: drafted tokens have no log-probabilities.
         self.needs_logprobs = False
         self._converter = MessageConverter()

@@ -5,11 +5,12 @@ The TUI, `kvchat ask` and the Python API all get their replies here.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
 from kvchat.backend.cancel import Cancel
 from kvchat.backend.errors import Cancelled, ContextOverflow
+from kvchat.backend.events import Notice
 from kvchat.sessions.chat.events import (
     Listener,
     TurnIncomplete,
@@ -18,7 +19,7 @@ from kvchat.sessions.chat.records import Message
 from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.conversation.generate import ReplyRequest, generate
-from kvchat.sessions.conversation.model_chat import ModelChat, Schema, Shortening
+from kvchat.sessions.conversation.model_chat import ModelChat, Recovery, Schema, Shortening
 from kvchat.sessions.errors import SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
 
@@ -62,13 +63,12 @@ class Turn:
         with self._running(end):
             return self._shorten(way, end, instructions=instructions)[0]
 
-    def recover(self, overflow: ContextOverflow, way: Shortening, end: str | None) -> None:
+    def recover(self, overflow: ContextOverflow, way: Recovery, end: str | None) -> None:
         """Make room, and go on with the turn if the branch ends before its answer."""
         with self._running(end):
-            new_end = self._shorten(way, end, overflow.context_size)[-1]
-            if self.chat.context_path()[-1].role in ("user", "tool"):
-                self._cleanup.enter_context(self.chat.answering(new_end.id))
-                self._run_steps(new_end.id, None)
+            end = self._make_room(overflow, way, end)
+            if end and self.chat.context_path()[-1].role in ("user", "tool"):
+                self._run_steps(end, None)
 
     @contextmanager
     def _running(self, end: str | None) -> Iterator[None]:
@@ -114,10 +114,24 @@ class Turn:
             choose = self.chat.on_overflow if start is None else None
             if choose is None or (way := choose(overflow)) is None:
                 raise
-            context_size = overflow.context_size
-        new_end = self._shorten(way, end, context_size)[-1]
-        self._cleanup.enter_context(self.chat.answering(new_end.id))
-        return self._reply(new_end.id, None)
+            new_end = self._make_room(overflow, way, end)
+        return self._reply(new_end or end, None)
+
+    def _make_room(self, overflow: ContextOverflow, way: Recovery, end: str | None) -> str | None:
+        """Returns the message at which the branch now ends."""
+        if way != "grow":
+            new_end = self._shorten(way, end, overflow.context_size)[-1]
+            self._cleanup.enter_context(self.chat.answering(new_end.id))
+            return new_end.id
+        if overflow.larger is None:
+            raise overflow
+        # As a setting, the choice outlasts a restart, and the user can take it back.
+        size = overflow.larger.tokens
+        self.chat.change_settings({"ctx_size"}, lambda settings: replace(settings, ctx_size=size))
+        self._settings = replace(self._settings, ctx_size=size)
+        self._target = self.chat.target(self._settings)
+        self.listener(Notice(f"This chat's ctx_size is now {size:,}."))
+        return end
 
     def _reply(self, end: str, start: Message | None) -> Message:
         if self._schema is not None and self.chat.chat.tools.tools:

@@ -43,7 +43,7 @@ class ChatSettings:
         None, "Your own llama-server program, for kvchat to start.", locator=True
     )
     ctx_size: int | None = setting(
-        None, "Context in tokens. Default: the model's, up to 32,768, fitted to memory.", least=64
+        None, "A fixed context, in tokens. Default: it grows as the chat does.", least=64
     )
     system: str | None = setting(None, "The system prompt.")
     date: str | None = setting(

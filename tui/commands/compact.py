@@ -10,7 +10,7 @@ from kvchat.tui.wording import describe_shortening
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.conversation.costs import ShorteningCost
-    from kvchat.sessions.conversation.model_chat import Shortening
+    from kvchat.sessions.conversation.model_chat import Recovery
 
 _OPTIONS = [
     ("compact", "Summarise the older turns"),
@@ -55,17 +55,20 @@ def offer_to_shorten(controller: ChatController) -> None:
             chat.clear_errors()
             controller.composer.edit(controller.target("user"))
         else:
-            resume = partial(conversation.resume_after_overflow, overflow, cast("Shortening", way))
+            resume = partial(conversation.resume_after_overflow, overflow, cast("Recovery", way))
             controller.start(resume, "making room")
 
+    grow = []
+    if larger := overflow.larger:
+        grow = [("grow", f"Grow it to {larger.tokens:,} tokens · {larger.cost}")]
     if len(conversation.context_path()) <= 1:
-        controller.choose("The context is full", overflow.problem, _OPTIONS[-1:], chosen)
+        controller.choose("The context is full", overflow.problem, [*grow, *_OPTIONS[-1:]], chosen)
         return
     size = overflow.context_size or chat.meter.context_size
     costs = _costs(conversation, size, overflow.prompt_tokens)
     body = f"{overflow.problem} Make room, and the reply follows. {_KEPT}"
     options, default = _with_costs(_OPTIONS, costs), suggested_way(costs) or "edit"
-    controller.choose("The context is full", body, options, chosen, default=default)
+    controller.choose("The context is full", body, [*grow, *options], chosen, default=default)
 
 
 def _costs(

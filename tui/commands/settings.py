@@ -20,7 +20,7 @@ _LONGEST_VALUE = 44
 # What being unset means, where that is not simply "none".
 _UNSET = {
     "model": "the default",
-    "ctx_size": "the model's",
+    "ctx_size": "grows with the chat",
     "date": "the day that the chat began",
     "exact": "off",
     "thinking": "the model's choice",

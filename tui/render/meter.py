@@ -60,7 +60,7 @@ class MeterState:
         match event:
             case EngineReady():
                 waiting = None if isinstance(self.activity, Status) else self.activity
-                return replace(self, context_size=event.context_size, activity=waiting)
+                return replace(self, context_size=event.largest_context, activity=waiting)
             case Status() | Background():
                 return replace(self, activity=event)
             case Restored():
