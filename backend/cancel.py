@@ -23,6 +23,8 @@ class Cancel:
         self.stopped = False
         # When someone began to wait for this work, by `time.monotonic`.
         self.hurried_at: float | None = None
+        # Set while someone waits for the reply to leave off reasoning, and answer.
+        self.wants_answer = False
 
     @property
     def asked(self) -> bool:

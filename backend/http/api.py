@@ -49,6 +49,10 @@ class Api:
         """Stream the reply to a body that the dialect has built."""
         return self.dialect.chat(body, cancel)
 
+    def end_reasoning(self, reply_id: str) -> None:
+        """Have a reply that is streaming close its reasoning. Older builds refuse this."""
+        self._post("/v1/chat/completions/control", id=reply_id, action="reasoning_end")
+
     def props(self, cancel: Cancel | None = None) -> dict[str, Any]:
         answer = self._connection.get("/props", cancel)
         return answer if isinstance(answer, dict) else {}

@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvchat.backend.errors import ProtocolError
@@ -45,6 +45,8 @@ class Chunk:
     tokens_per_second: float | None = None
     drafted: int | None = None
     accepted: int | None = None
+    # The server's name for the reply. It is no output, so `is_empty` ignores it.
+    reply_id: str = field(default="", compare=False)
 
     @property
     def is_empty(self) -> bool:
@@ -71,13 +73,13 @@ def parse_chunk(event: dict[str, Any]) -> Chunk:
     delta = _part(choice, "delta") or _part(choice, "message")
     usage, timings = _part(event, "usage"), _part(event, "timings")
     text, thought = _content(delta.get("content"))
-    field = next((name for name in ("reasoning_content", "reasoning") if _text(delta, name)), None)
+    key = next((name for name in ("reasoning_content", "reasoning") if _text(delta, name)), None)
     prompt, cached = _prompt_counts(usage, timings)
     refusal, finish = _text(delta, "refusal"), _text(choice, "finish_reason").lower()
     return Chunk(
         text=(text or _text(choice, "text")) + refusal,
-        reasoning=_text(delta, field) if field else thought,
-        reasoning_field=field,
+        reasoning=_text(delta, key) if key else thought,
+        reasoning_field=key,
         calls=parse_pieces(delta.get("tool_calls")),
         reasoning_details=_objects(delta.get("reasoning_details")),
         logprobs=_logprobs(_part(choice, "logprobs").get("content")),
@@ -92,6 +94,7 @@ def parse_chunk(event: dict[str, Any]) -> Chunk:
         tokens_per_second=_number(timings, "predicted_per_second"),
         drafted=_count(timings, "draft_n"),
         accepted=_count(timings, "draft_n_accepted"),
+        reply_id=str(event.get("id", "")),
     )
 
 

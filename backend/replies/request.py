@@ -20,6 +20,8 @@ class Sampling:
     logprobs: bool = False
     # A JSON schema that the engine holds the reply to.
     schema: Mapping[str, object] | None = None
+    # The most tokens of reasoning, after which the model is made to answer.
+    thinking_budget: int | None = None
 
     @property
     def has_grammar(self) -> bool:
@@ -47,6 +49,8 @@ class Outcome:
     logprobs: list[float] = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
+    # How many tokens had been generated when the last piece of reasoning came.
+    reasoning_tokens: int = 0
     think_tags: ThinkTags | None = None
     calls: tuple[ToolCall, ...] = ()
     # The size of a context that the reply has run into, and that must grow for it to go on.

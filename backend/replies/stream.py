@@ -12,6 +12,7 @@ from kvchat.backend.http.call_pieces import CallJoiner, CallPiece
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.http.dialects.base import ReplySpec
 from kvchat.backend.prompt.rendering import PromptRenderer
+from kvchat.backend.replies.reasoning_end import ReasoningEnd
 from kvchat.backend.replies.reply_text import SurrogateJoiner, ThinkTagSplitter
 from kvchat.backend.replies.request import Outcome, Request
 
@@ -54,6 +55,7 @@ def request_body(engine: Engine, request: Request) -> dict[str, object]:
         logprobs=logprobs,
         thinking=history.options.thinking,
         effort=history.options.effort,
+        thinking_budget=sampling.thinking_budget,
         template_arguments=request.outcome.template_arguments,
     )
     return dialect.request_body(spec)
@@ -68,6 +70,7 @@ def stream_reply(
     """Stream into the request's outcome, showing `observe` every chunk first."""
     outcome, earlier = request.outcome, request.outcome.completion_tokens or 0
     writer, has_failed_to_parse = _ReplyWriter(engine, request), False
+    reasoning_end = ReasoningEnd(engine, request)
     try:
         with closing(chunks):
             for chunk in _in_bursts(chunks):
@@ -75,6 +78,7 @@ def stream_reply(
                 _record(outcome, chunk, earlier)
                 writer.write(chunk.text, chunk.reasoning)
                 writer.write_calls(chunk.calls)
+                reasoning_end.after(chunk)
     except RequestRefused as error:
         if not (request.history.tools and _PARSE_FAILURE.search(error.problem)):
             raise
@@ -118,6 +122,8 @@ class _ReplyWriter:
         if text or reasoning:
             outcome.text.append(text)
             outcome.reasoning.append(reasoning)
+            if reasoning:
+                outcome.reasoning_tokens = outcome.completion_tokens or 0
             self._report(text, reasoning)
 
     def write_calls(self, pieces: Sequence[CallPiece]) -> None:

@@ -33,6 +33,7 @@ from kvchat.backend.replies.counting import BackgroundDelay
 from kvchat.backend.replies.image_support import can_keep_states, check_images
 from kvchat.backend.replies.miss_reasons import conditions_of
 from kvchat.backend.replies.model_defaults import thinking_notice, with_defaults
+from kvchat.backend.replies.reasoning_end import budget_notice
 from kvchat.backend.replies.request import Request
 from kvchat.backend.replies.uncached import reply_uncached
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
@@ -165,6 +166,8 @@ class TurnRunner:
                 _reply_without_slot(engine, attempt)
                 is_complete = True
             if is_complete and (notice := thinking_notice(engine, request)):
+                self._connector.tell_once(request.report, notice)
+            if is_complete and (notice := budget_notice(engine, request)):
                 self._connector.tell_once(request.report, notice)
         except BaseException as error:
             # A chat goes on from a reply that was stopped. A failure leaves the slot unknown.

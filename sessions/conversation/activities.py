@@ -85,6 +85,11 @@ class Activities:
         running = self._running[:]
         return any(each.kind == ActivityKind.REPLY and each.chat_id == chat_id for each in running)
 
+    def end_reasoning(self, chat_id: str) -> None:
+        for each in self._running[:]:
+            if each.chat_id == chat_id and each.kind == ActivityKind.REPLY:
+                each.cancel.wants_answer = True
+
     def stop(self, chat_id: str | None = None, wait: bool = False) -> None:
         """Stop one chat's work, or all. With `wait`, give it up to ten seconds to end."""
         chosen = [each for each in self._running[:] if chat_id in (None, each.chat_id)]

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
     from kvchat.backend.service import Backend
 
 # The settings that a run keeps, so that a replay can ask in the same way.
-_RECORDED = (*SAMPLERS, "system", "date", "max_tokens", "thinking", "reasoning_effort", "exact")
+_RECORDED = (
+    *(*SAMPLERS, "system", "date", "max_tokens", "exact"),
+    *("thinking", "reasoning_effort", "thinking_budget"),
+)
 
 
 @dataclass(frozen=True)
@@ -171,7 +174,14 @@ def _sampling(request: ReplyRequest) -> Sampling:
     chosen = settings.chosen()
     samplers = {name: chosen[name] for name in SAMPLERS if name in chosen} | _stop_strings(settings)
     seed = secrets.randbelow(2**31) if settings.seed is None else settings.seed
-    return Sampling(seed, settings.max_tokens, samplers, request.logprobs, schema=request.schema)
+    return Sampling(
+        seed,
+        settings.max_tokens,
+        samplers,
+        request.logprobs,
+        request.schema,
+        settings.thinking_budget,
+    )
 
 
 def _stop_strings(settings: ChatSettings) -> dict[str, list[str]]:

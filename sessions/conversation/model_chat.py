@@ -167,6 +167,13 @@ class ModelChat(ChatEditor):
         ):
             yield cancel
 
+    def end_reasoning(self) -> None:
+        """Have the reply under way answer now, and keep what it has thought. Any thread may call.
+
+        If the server cannot do that, the reply's listener gets a `Notice`.
+        """
+        self.workspace.activities.end_reasoning(self.chat.id)
+
     def apply_wanted_tools(self, listener: Listener) -> None:
         if self.may_use_tools:
             self.tools.apply_wanted(listener)

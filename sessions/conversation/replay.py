@@ -81,9 +81,8 @@ def _as_recorded(settings: ChatSettings, original: Message) -> ChatSettings:
     if run is None or run.seed is None:
         return settings
     recorded = {name: value for name, value in run.settings.items() if name in _REPLAYED}
-    unset = dict.fromkeys(
-        (*SAMPLERS, "system", "max_tokens", "stop", "thinking", "reasoning_effort")
-    )
+    reasoning = ("thinking", "reasoning_effort", "thinking_budget")
+    unset = dict.fromkeys((*SAMPLERS, *reasoning, "system", "max_tokens", "stop"))
     if original.status == "interrupted" and run.completion_tokens:
         recorded["max_tokens"] = run.completion_tokens
     try:

@@ -77,6 +77,12 @@ class ChatSettings:
     reasoning_effort: str | None = setting(
         None, "How hard a model thinks, if it takes an effort.", choices=EFFORTS
     )
+    thinking_budget: int | None = setting(
+        None, "Most tokens of reasoning. The model must then answer.", least=0, most=2**31 - 1
+    )
+    follow_date: bool | None = setting(
+        None, "Tell the model when the date has changed. Setting `date` turns it off."
+    )
 
     def __post_init__(self) -> None:
         for field in fields(self):

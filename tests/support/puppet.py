@@ -65,22 +65,25 @@ def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def puppet_model(replies, template, markers=_MARKERS, **shape):
-    """`replies` maps each cue to its reply. Any other prompt gets an empty one."""
+def puppet_model(replies, template, markers=_MARKERS, endless=(), **shape):
+    """`replies` maps each cue to its reply. Any other prompt gets an empty one.
+
+    The replies in `endless` start again when they end.
+    """
     quick.leave_out()
-    recipe = hashlib.sha256(json.dumps([replies, template, markers, shape]).encode())
+    recipe = hashlib.sha256(json.dumps([replies, template, markers, endless, shape]).encode())
     for module in (__file__, models.__file__, vocabulary.__file__):
         recipe.update(Path(module).read_bytes())
     path = models.CACHE / "models" / recipe.hexdigest()[:12] / "puppet.gguf"
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
-            _write(draft := path.with_suffix(".draft"), replies, template, markers, shape)
+            _write(draft := path.with_suffix(".draft"), replies, template, markers, endless, shape)
             draft.replace(path)
     return path
 
 
-def _write(path, replies, template, markers, shape):
+def _write(path, replies, template, markers, endless, shape):
     kinds = dict.fromkeys(vocabulary.TOKENS, gguf.TokenType.NORMAL)
     kinds |= dict.fromkeys(vocabulary.CONTROL_TOKENS, gguf.TokenType.CONTROL)
     kinds |= dict.fromkeys((*markers, *replies), gguf.TokenType.USER_DEFINED)
@@ -88,6 +91,7 @@ def _write(path, replies, template, markers, shape):
     links = {}
     for cue, reply in replies.items():
         links |= itertools.pairwise([cue, *chains[reply]])
+    links |= {chains[reply][-1]: chains[reply][0] for reply in endless}
     model = models._hybrid(path, 0, **shape)
     _replace_ends(model, list(kinds), links)
     writer = model.writer
@@ -157,6 +161,21 @@ def summarising_model(**shape):
     replies = {"summary alone.": SUMMARY, "done": "That is all."}
     cued = {f"{cue}{OPENING}(draft)\n": text for cue, text in replies.items()}
     return puppet_model(cued, models.REWRITING, **shape)
+
+
+ANSWER = "Because of the tide."
+_THINKING = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>{% endif %}"
+)
+
+
+def pondering_model(**shape):
+    """Thinks "Hmm. " for ever, a token each. If its reasoning is closed for it, it answers."""
+    replies = {"<think>": "Hmm. ", "</think>": ANSWER}
+    return puppet_model(replies, _THINKING, endless=("Hmm. ",), **shape)
 
 
 class Steps:

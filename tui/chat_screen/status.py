@@ -17,6 +17,7 @@ _HINTS = {
         ("editor.newline", "new line"),
     ],
     "busy": [("chat.stop", "stop"), ("editor.send", "queue")],
+    "reasoning": [("chat.stop", "stop"), ("chat.answer", "answer now"), ("editor.send", "queue")],
     "editing": [("editor.send", "branch"), ("chat.stop", "cancel"), ("editor.newline", "new line")],
     "menu": [
         ("editor.complete", "complete"),
@@ -47,12 +48,19 @@ def hints(
     state = "idle"
     if in_messages or in_menu:
         state = "messages" if in_messages else "menu"
+    elif controller and _is_reasoning(controller):
+        state = "reasoning"
     elif controller and (controller.chat.busy or controller.chat.draft.editing):
         state = "busy" if controller.chat.busy else "editing"
     keys = _HINTS[state]
     if state in ("idle", "editing") and controller and controller.composer.has_attachments:
         keys = [*keys[:2], ("chat.detach", "detach"), *keys[2:]]
     return [("".join(map(keymap.name, ids.split())), meaning) for ids, meaning in keys]
+
+
+def _is_reasoning(controller: ChatController) -> bool:
+    reply = controller.chat.partial_reply and controller.chat.partial_reply.message()
+    return bool(reply and reply.reasoning and not (reply.text or reply.tool_calls))
 
 
 def notice(

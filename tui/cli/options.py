@@ -26,6 +26,7 @@ _FLAGS = {
     "temperature": "X",
     "max_tokens": "N",
     "reasoning_effort": "low|medium|high",
+    "thinking_budget": "N",
 }
 _SHORT_FLAGS = {"model": ["-m"]}
 _MOST_FILE_BYTES = 10_000_000

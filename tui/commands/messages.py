@@ -86,6 +86,16 @@ def extend(controller: ChatController, argument: str) -> None:
         controller.start(partial(controller.conversation.retry, message.id))
 
 
+def answer(controller: ChatController, argument: str) -> None:
+    chat = controller.chat
+    if not chat.busy:
+        raise KvchatError("No reply is under way.", "/set thinking_budget N limits all reasoning.")
+    if chat.partial_reply and chat.partial_reply.message().text:
+        controller.flash("The answer has begun.")
+    else:
+        chat.conversation.end_reasoning()
+
+
 def edit(controller: ChatController, argument: str) -> None:
     if argument not in ("", "reply"):
         raise KvchatError("/edit takes only the word reply.", "It then opens the text to change.")

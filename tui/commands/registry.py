@@ -78,6 +78,7 @@ GROUPS: dict[str, list[Command]] = {
             arguments.models,
         ),
         Command("continue", "", "Continue a reply that was cut off", messages.extend),
+        Command("answer", "", "End the reasoning, and get the answer now", messages.answer),
         Command(
             "edit",
             "[reply]",

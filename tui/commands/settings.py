@@ -23,6 +23,7 @@ _UNSET = {
     "ctx_size": "grows with the chat",
     "date": "the day that the chat began",
     "exact": "off",
+    "thinking_budget": "no limit",
     "thinking": "the model's choice",
     "reasoning_effort": "the model's choice",
     "seed": "new for each reply",

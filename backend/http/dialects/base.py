@@ -33,6 +33,7 @@ class ReplySpec:
     # None leaves it to the model.
     thinking: bool | None = None
     effort: str | None = None
+    thinking_budget: int | None = None
     template_arguments: Mapping[str, object] = field(default_factory=dict)
 
 
@@ -55,6 +56,8 @@ class Dialect(ABC):
     gives_logprobs_with_tools = True
     # Whether a GBNF grammar may be among the samplers, as `grammar`.
     takes_grammars = False
+    # Whether it can make a model stop reasoning: after a budget, or by `Api.end_reasoning`.
+    ends_reasoning = False
 
     @property
     def calls_tools(self) -> bool:

@@ -22,6 +22,7 @@ class LlamaCpp(Dialect):
     calls_tools_under_schema = False
     gives_logprobs_with_tools = False
     takes_grammars = True
+    ends_reasoning = True
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
@@ -61,6 +62,11 @@ class LlamaCpp(Dialect):
 
     def request_body(self, spec: ReplySpec) -> Json:
         body = common_fields(spec) | self.tool_fields(spec.tools, spec.tool_options)
+        if spec.text is None:
+            # Without this, the engine ignores a later `Api.end_reasoning`.
+            body["reasoning_control"] = True
+        if spec.thinking_budget is not None:
+            body["thinking_budget_tokens"] = spec.thinking_budget
         if spec.schema is not None and spec.text is not None:
             # Its text completions ignore `response_format`.
             body["json_schema"] = body.pop("response_format")["json_schema"]["schema"]
