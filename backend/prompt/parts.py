@@ -73,7 +73,14 @@ class ToolResult:
     call_id: str
 
 
-Part: TypeAlias = Content | Reasoning | ToolCall | ToolResult
+@dataclass(frozen=True, slots=True)
+class Day:
+    """The date on which a user's message was sent, such as 2026-12-31. See `dates.py`."""
+
+    text: str
+
+
+Part: TypeAlias = Content | Reasoning | ToolCall | ToolResult | Day
 
 
 def stored_think_tags(value: object) -> ThinkTags | None:

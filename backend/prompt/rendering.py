@@ -11,6 +11,7 @@ from kvchat.backend.engine.handle import Engine
 from kvchat.backend.engine.image_prompts import ImagePrompts
 from kvchat.backend.engine.template_dates import date_arguments
 from kvchat.backend.images import Image
+from kvchat.backend.prompt.dates import with_new_dates
 from kvchat.backend.prompt.history import History, HistoryMessage, Layout, PromptOptions
 from kvchat.backend.prompt.image_parts import (
     with_image_parts,
@@ -42,6 +43,7 @@ class PromptRenderer:
         self._engine = engine
         self._image_prompts = image_prompts or ImagePrompts(engine.api, engine.vision)
         self._images: dict[str, Image] = {}
+        self._dated_prompts: dict[str, bool] = {}
 
     def messages(
         self, history: History, url: Callable[[Image], str] = Image.data_url
@@ -55,6 +57,8 @@ class PromptRenderer:
 
     def _text_messages(self, history: History) -> list[dict[str, Any]]:
         dialect = self._engine.dialect
+        if (dated := with_new_dates(history)) is not history and self._prints_date(history):
+            history = dated
         if dialect.keeps_reasoning_tags:
             history = history.with_reasoning_in_tags()
         if history.options.layout is Layout.AS_SENT and not dialect.takes_roles_in_any_order:
@@ -62,6 +66,17 @@ class PromptRenderer:
         if history.tools:
             return build_tool_messages(history, self._controls, dialect.calls_tools_in_parallel)
         return build_messages(history, self._controls)
+
+    def _prints_date(self, history: History) -> bool:
+        """Whether the prompt holds the chat's first day. Some do only without a system prompt."""
+        if not date_arguments(self._engine.template, history.options.day):
+            return False
+        if (key := history.prompt_digest) not in self._dated_prompts:
+            start = history.first(0).then(*_NEXT)
+            days = (date(2000, 1, 1), date(2001, 2, 2))
+            first, second = (self._text(start.with_options(day=day)) for day in days)
+            self._dated_prompts[key] = first != second
+        return self._dated_prompts[key]
 
     def tools(self, history: History) -> list[dict[str, Any]]:
         """Those that the reply may call."""

@@ -350,4 +350,6 @@ class Conversation(ModelChat):
 
 def _changed(settings: ChatSettings, changes: dict[str, object]) -> ChatSettings:
     cleared = {name: None for name, value in changes.items() if value is None}
+    if "date" in cleared:
+        changes = {"follow_date": True} | changes
     return ChatSettings().with_values(changes).over(settings).with_values(cleared)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from datetime import date
 from enum import Enum
 from typing import TYPE_CHECKING, Final, Unpack, cast
 
@@ -123,9 +124,17 @@ class ChatEditor:
             end = self.resolve(after)
             attachments = self.files.with_bases(attachments, end)
             message = new_message(end, "user", text, attachments=attachments)
+            message = replace(message, day=self.day_after(message.parent_id))
             self.add([message])
             self._last_posted = message.id
         return message
+
+    def day_after(self, parent_id: str | None) -> str | None:
+        """The `day` of a message that is sent now. Storing it keeps its prompt the same."""
+        settings = self.chat.settings
+        day = date.today().isoformat() if settings.follow_date else settings.date
+        has_moved_on = day != settings.date or any(each.day for each in self.tree.path(parent_id))
+        return day if has_moved_on else None
 
     def changed_files(self, after: After = ACTIVE) -> "FileChanges":
         """How the files on disk differ from those that the branch has seen."""

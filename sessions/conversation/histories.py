@@ -16,6 +16,7 @@ from kvchat.backend.prompt.history import (
 )
 from kvchat.backend.prompt.parts import (
     Content,
+    Day,
     File,
     Part,
     PipedInput,
@@ -141,6 +142,8 @@ def history_message(message: Message, piped_length: int = 0) -> HistoryMessage:
         typed, piped = message.text[:-piped_length], message.text[-piped_length:]
         parts[-1:] = [Text(typed), PipedInput(piped)] if typed else [PipedInput(piped)]
     parts += message.tool_calls
+    if message.day:
+        parts.append(Day(message.day))
     tags = stored_think_tags(message.run and message.run.settings.get("think_tags"))
     if message.reasoning or tags:
         parts.append(Reasoning(message.reasoning, tags))

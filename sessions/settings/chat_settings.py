@@ -47,7 +47,7 @@ class ChatSettings:
     )
     system: str | None = setting(None, "The system prompt.")
     date: str | None = setting(
-        None, "The date that the model is told. Default: the day that the chat began.", date=True
+        None, "A fixed date to tell the model. Default: the true one.", date=True
     )
     exact: bool | None = setting(None, "Bit-identical replies whatever the cache holds.")
     thinking: bool | None = setting(None, "Whether a reasoning model thinks first.")
@@ -111,6 +111,8 @@ class ChatSettings:
         # A projector belongs to one model.
         if (self.model and self.model != base.model and base.model) or self.url or self.server:
             base = replace(base, mmproj=None)
+        if self.date:
+            base = replace(base, follow_date=None)
         return replace(base, **self.chosen())
 
 

@@ -21,10 +21,18 @@ _MOST_MODELS_NAMED = 10
 
 def first_settings(flags: ChatSettings, config: Config) -> ChatSettings:
     """What a new chat remembers."""
+    # The prompt opens with the first day for good. Later days are told with their messages.
     start = ChatSettings(
-        system=config.chat.system or "", date=config.chat.date or date.today().isoformat()
+        system=config.chat.system or "",
+        date=config.chat.date or date.today().isoformat(),
+        follow_date=_first_follow_date(config),
     )
     return with_flags(flags, start, config)
+
+
+def _first_follow_date(config: Config) -> bool | None:
+    chosen = config.chat.follow_date
+    return True if chosen is None and not config.chat.date else chosen
 
 
 def set_by_user(remembered: ChatSettings, began: float, config: Config) -> ChatSettings:
@@ -33,6 +41,8 @@ def set_by_user(remembered: ChatSettings, began: float, config: Config) -> ChatS
     days = (config.chat.date, start.date().isoformat(), start.astimezone().date().isoformat())
     if remembered.date in days:
         remembered = replace(remembered, date=None)
+    if remembered.follow_date == _first_follow_date(config):
+        remembered = replace(remembered, follow_date=None)
     if remembered.system == (config.chat.system or ""):
         remembered = replace(remembered, system=None)
     return remembered

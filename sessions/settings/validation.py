@@ -101,7 +101,7 @@ def checked(field: Field[Any], value: object, name: str) -> object:
     if limits.get("locator") and (_CREDENTIALS.search(result) or "\0" in result):
         hint = "Give a plain name or path, and put any key in KVCHAT_API_KEY or HF_TOKEN."
         raise ConfigError(f"{name} cannot hold a password or a NUL character.", hint)
-    if limits.get("date") and not _is_date(result):
+    if limits.get("date") and not is_date(result):
         hint = "Write it as YYYY-MM-DD."
     elif "texts" in limits and (len(result) > limits["texts"] or not all(result)):
         hint = f"Give up to {limits['texts']} texts, none of them empty, or [] for none."
@@ -146,7 +146,7 @@ def _is_address(text: str) -> bool:
     return is_plain and parts.scheme in ("http", "https") and bool(parts.hostname)
 
 
-def _is_date(text: str) -> bool:
+def is_date(text: str) -> bool:
     try:
         return date.fromisoformat(text).isoformat() == text
     except ValueError:

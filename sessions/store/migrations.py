@@ -122,6 +122,8 @@ CREATE INDEX message_images_by_hash ON message_images (sha256)
 """
 
 _VERSION_5 = """
+ALTER TABLE messages ADD COLUMN day TEXT;
+
 ALTER TABLE drafts RENAME TO old_drafts;
 
 CREATE TABLE drafts (
@@ -160,7 +162,7 @@ def _script(statements: str) -> Migration:
 
 
 def _version_5(connection: Connection) -> None:
-    """Drafts are stored whole, and each run stores the defaults that shaped its prompt."""
+    """Drafts are whole, messages have days, and runs hold the defaults that shaped a prompt."""
     _script(_VERSION_5)(connection)
     # A damaged row stays as it is, so that it spoils only its own chat.
     runs = """

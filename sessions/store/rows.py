@@ -91,6 +91,7 @@ def message_from(row: Sequence[Any], run: Run | None = None) -> Message:
         row[11],
         row[12],
         run,
+        row[13],
     )
 
 

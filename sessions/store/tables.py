@@ -39,7 +39,7 @@ chats = _table(
 messages = _table(
     "messages",
     "key chat_id id parent_id role status owner created_at first_kept_id",
-    exact="label tool_call_id text reasoning attachments tool_calls",
+    exact="label tool_call_id text reasoning attachments tool_calls day",
 )
 runs = _table(
     "runs",

@@ -22,6 +22,7 @@ _UNSET = {
     "model": "the default",
     "ctx_size": "grows with the chat",
     "date": "the day that the chat began",
+    "follow_date": "off",
     "exact": "off",
     "thinking_budget": "no limit",
     "thinking": "the model's choice",

@@ -18,7 +18,7 @@ from kvchat.sessions.exchange.importers.json_values import LATEST_TIME, Json, as
 from kvchat.sessions.exchange.importers.parsed_chat import NativeChat, single_record_format
 from kvchat.sessions.exchange.importers.pictures import find_image
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, ChatSettings
-from kvchat.sessions.settings.validation import build, without_secrets_in_addresses
+from kvchat.sessions.settings.validation import build, is_date, without_secrets_in_addresses
 
 # Version 2 may hold images. A chat without any is written as version 1, which 0.1.0 reads too.
 VERSION = 2
@@ -47,6 +47,8 @@ def to_document(record: ChatRecord) -> Json:
 
 def _message_document(message: Message) -> Json:
     document = {name: getattr(message, name) for name in _types(Message)}
+    if message.day is None:
+        del document["day"]
     document["attachments"] = [
         {"name": each.name, "text": each.text}
         | ({"line_ends": each.line_ends} if each.line_ends else {})
@@ -126,6 +128,8 @@ def _check_links(record: ChatRecord) -> None:
             raise ValueError(f"the message id {message.id[:64]!r} is repeated or malformed")
         if message.parent_id not in seen or message.first_kept_id not in seen:
             raise ValueError(f"message {message.id} points to one that does not come before it")
+        if message.day is not None and not is_date(message.day):
+            raise ValueError(f"the day {message.day[:64]!r} of message {message.id} is not a date")
         seen.add(message.id)
     if not _ID.fullmatch(chat.id):
         raise ValueError(f"the id {chat.id[:64]!r} is malformed")
