@@ -9,6 +9,7 @@ PARTS = (
     "working_day",
     "divergence",
     "resuming",
+    "growth",
     "save_and_restore",
     "storage",
     "real_sizes",

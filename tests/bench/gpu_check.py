@@ -4,16 +4,19 @@ import argparse
 import os
 import sys
 import time
+from functools import partial
 from statistics import median
 from unittest import mock
 
 import httpx
 
+from kvchat.backend.engine import fit
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice
 from kvchat.sessions.settings.chat_settings import ChatSettings
-from tests.bench.harness import first_token, fresh_home, question
+from tests.bench.growth import outgrow
+from tests.bench.harness import first_token, fresh_home, question, restarted
 from tests.support.chats import FEW, Session, exchanges
 from tests.support.models import FAMILIES, tiny_model
 from tests.support.mtp import hybrid_with_head
@@ -45,11 +48,12 @@ def main():
             failed.append(family)
             say(f"  FAILED: {error}")
     if "hybrid" in (options.family or FAMILIES):
-        try:
-            compare_mtp(options)
-        except (CheckFailed, KvchatError) as error:
-            failed.append("mtp")
-            say(f"  FAILED: {error}")
+        for name, further_check in (("growth", check_growth), ("mtp", compare_mtp)):
+            try:
+                further_check(options)
+            except (CheckFailed, KvchatError, AssertionError) as error:
+                failed.append(name)
+                say(f"  FAILED: {error}")
     say(f"Failed: {', '.join(failed)}." if failed else "All passed.")
     return bool(failed)
 
@@ -89,6 +93,29 @@ def check(family, options):
         say(f"  {ratio:.1f} times sooner; the target of {TARGET} is for the full size")
     else:
         _expect(ratio >= TARGET, f"{ratio:.1f} times sooner, against a target of {TARGET}")
+
+
+def check_growth(options):
+    """The context grows with nothing read again, and with the same layers on the GPU."""
+    say(f"growth: {'a tiny model' if options.small else FULL_SIZE['hybrid']}")
+    full_size = partial(real_shape_model, FULL_SIZE["hybrid"], full_size=True)
+    model = str(tiny_model("hybrid") if options.small else full_size())
+    settings = ChatSettings(model=model, llama_server=options.llama_server, max_tokens=8)
+    first = 2048 if options.small else fit.LARGEST_DEFAULT_CONTEXT
+    with (
+        mock.patch.object(fit, "LARGEST_DEFAULT_CONTEXT", first),
+        fresh_home() as home,
+        Session(home, settings) as session,
+    ):
+        _start_on_gpu(session)
+        about = session.workspace.backend.last_engine(session.chat.target()).about
+        if not about.grows_to:
+            say(f"  skipped: this GPU has no room beyond {about.context_size:,} tokens")
+            return
+        for way, again, before, after in outgrow(session):
+            layers = running_engine(home).facts.gpu_layers
+            found = f"{way}: {before:,} to {after:,}, {again} reprocessed, {layers} layers"
+            _expect(after > before and again <= FEW and layers >= about.gpu_layers, found)
 
 
 def compare_mtp(options):
@@ -150,8 +177,7 @@ def _expect_same_reply(live, restored):
 
 
 def _first_token_after_a_restart(session, leaf, number):
-    session.restart()
-    return first_token(session.chat, question(10 + number), leaf)[0]
+    return first_token(restarted(session), question(10 + number), leaf)[0]
 
 
 def _cold_read(home, history):
