@@ -38,6 +38,8 @@ from kvchat.sessions.errors import InputError
 
 # Why a file is held back when the folder that it was attached from has gone.
 FOLDER_GONE = "in a missing folder"
+# Why a file is held back when the model has been told of its deletion. It is a new file again.
+RESTORED = "restored"
 _UNREADABLE = "unreadable"
 # One file's attachments: a single one, or the tiles of a tall image.
 _Parts = tuple[Attachment, ...]
@@ -58,6 +60,16 @@ class FileChanges:
     def held_back_summary(self) -> str:
         return describe_left_out(self.held_back)
 
+    def losses_in(self, source: str) -> tuple[Attachment, ...]:
+        """The deleted and emptied files that a typed path stands for. Reading it finds none."""
+        path = os.path.realpath(os.path.expanduser(source))  # noqa: PTH111
+        return tuple(
+            each
+            for each in self.attachments
+            if _is_loss(each)
+            and (each.name == source or (each.origin and is_within(each.origin.location, path)))
+        )
+
 
 class _SeenFile(NamedTuple):
     parts: _Parts
@@ -75,21 +87,24 @@ class ChangeFinder:
     def __init__(self) -> None:
         self._compared: dict[_SeenFile, tuple[str | None, _Outcome]] = {}
 
-    def find(self, seen: Iterable[Attachment]) -> FileChanges:
-        """From any thread."""
+    def find(self, seen: Iterable[Attachment], deleted: Iterable[Attachment] = ()) -> FileChanges:
+        """From any thread. `deleted` are the files that the model was told have gone."""
         attachments: list[Attachment] = []
         held_back = []
         # Ignore files may have changed too, so the rules last for only one look.
         rule_of = cache(FolderRule)
         for old in _local_files(seen):
-            outcome = self._outcome(old, rule_of)
+            outcome = self.outcome(old, rule_of)
             if isinstance(outcome, str):
                 held_back.append(LeftOut(old.name, outcome))
             else:
                 attachments += outcome
+        for old in _local_files(deleted):
+            if os.path.isfile(old.origin.location):  # noqa: PTH113
+                held_back.append(LeftOut(old.name, RESTORED))
         return FileChanges(tuple(attachments), tuple(held_back))
 
-    def _outcome(self, old: _SeenFile, rule_of: Callable[[Path], FolderRule]) -> _Outcome:
+    def outcome(self, old: _SeenFile, rule_of: Callable[[Path], FolderRule]) -> _Outcome:
         origin = old.origin
         try:
             status = os.stat(origin.location)  # noqa: PTH116
@@ -114,7 +129,7 @@ class ChangeFinder:
 def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tuple[Attachment, ...]:
     """What to send of the attachments that were just `read`, given those that the model has.
 
-    New files stay whole, and the files that have gone from a folder in `read` are named.
+    New files stay whole. A folder in `read` also brings its deleted and emptied files.
     """
     known = {(old.origin.location, old.origin.lines): old for old in _local_files(seen)}
     by_name = {old.name: old for old in known.values()}
@@ -128,7 +143,7 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
         if origin.folder is not None:
             folders.add(str(Path(origin.base, origin.folder)))
         namesake = by_name.get(new[0].name)
-        if old := known.get((origin.location, origin.lines)):
+        if old := known.pop((origin.location, origin.lines), None):
             sent += _change(old, new, origin)
         elif namesake is None:
             sent += new
@@ -139,9 +154,11 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
             # The folder has moved. Even an unchanged file is sent, so that its new place is stored.
             known.pop((namesake.origin.location, namesake.origin.lines), None)
             sent += _change(namesake, new, origin) or _replacement(namesake, new, origin)
+    finder, rule_of = ChangeFinder(), cache(FolderRule)
     for (path, _), old in known.items():
-        if any(is_within(path, each) for each in folders) and not os.path.isfile(path):  # noqa: PTH113
-            sent += _deletion(old)
+        if any(is_within(path, each) for each in folders):
+            outcome = finder.outcome(old, rule_of)
+            sent += () if isinstance(outcome, str) else filter(_is_loss, outcome)
     return tuple(sent)
 
 
@@ -223,6 +240,11 @@ def _replacement(old: _SeenFile, new: _Parts, now: Origin) -> _Parts:
 
 def _deletion(old: _SeenFile) -> _Parts:
     return (Attachment(old.name, "", change="deletion", origin=old.origin),)
+
+
+def _is_loss(change: Attachment) -> bool:
+    """Whether the file was deleted or emptied."""
+    return not (change.text or change.image)
 
 
 def _was_named_secret(old: _SeenFile) -> bool:

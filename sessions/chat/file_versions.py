@@ -27,6 +27,7 @@ class FileVersions:
         self.outdated: list[Attachment] = []
         self._latest: dict[Hashable, Attachment] = {}
         self._last_whole: dict[Hashable, Attachment] = {}
+        self._deleted: dict[Hashable, Attachment] = {}
         self._keys_by_name: dict[str, Hashable] = {}
         for file in attachments:
             self._add(file)
@@ -34,6 +35,11 @@ class FileVersions:
     @property
     def latest(self) -> list[Attachment]:
         return list(self._latest.values())
+
+    @property
+    def deleted(self) -> list[Attachment]:
+        """The deletions of files that have not been attached again since."""
+        return [file for key, file in self._deleted.items() if key not in self._latest]
 
     def _add(self, file: Attachment) -> None:
         namesake = self._keys_by_name.get(file.name)
@@ -53,6 +59,7 @@ class FileVersions:
                 tile += 1
         if file.change == "deletion":
             self._remove(key)
+            self._deleted[key] = file
             return
         if replaced := self._last_whole.get(key):
             self.outdated.append(replaced)

@@ -40,10 +40,12 @@ class AttachedFiles:
     def changes(self, end: str | None, but: Sequence[Attachment] = ()) -> "FileChanges":
         """What has changed on disk, apart from the files that the attachments `but` stand for."""
         skipped = {each.origin.key for each in but if each.origin}
-        seen = self._versions(end).latest
-        return self._finder.find(
-            each for each in seen if each.origin and each.origin.key not in skipped
-        )
+        versions = self._versions(end)
+
+        def watched(files: list[Attachment]) -> list[Attachment]:
+            return [each for each in files if each.origin and each.origin.key not in skipped]
+
+        return self._finder.find(watched(versions.latest), watched(versions.deleted))
 
     def only_changes(
         self, read: Sequence[Attachment], end: str | None, kept: Sequence[Attachment] = ()

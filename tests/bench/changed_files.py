@@ -7,6 +7,7 @@ from contextlib import chdir
 from statistics import median
 
 from kvchat.backend.engine.state import stop_engine
+from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from tests.bench.harness import fresh_home, ms, question
@@ -49,7 +50,8 @@ def many_files(home, settings):
     folder = write_files(home.data / "many", files)
     with Workspace(home) as workspace:
         chat = workspace.new_chat(settings)
-        chat.send("Why?", [folder])
+        # No context holds these files, so the reply is written by hand.
+        chat.add([new_message(chat.post("Why?", [folder]).id, "assistant", "Because.")])
     changed = write_files(folder, {"part0/file7.txt": "changed"}) / "part0/file7.txt"
     opened = []
 

@@ -218,3 +218,28 @@ def test_ask_names_changed_files_and_sends_them_only_when_attached_again(home, h
         said = run("ask", "-c", "--attach", "src/a.py", "src/b.py", "Now what?").stderr
         assert "Changed since" not in said and "only the changes, in 1 file" in said
         assert "+fifty" in server.last_prompt[-1][1] and "b = 1" not in server.last_prompt[-1][1]
+
+
+def test_ask_can_tell_of_files_that_were_emptied_or_deleted_however_they_were_attached(home, here):
+    write_files(here, {"alone.md": "a", "blank.md": "b", "old/x.py": "x"})
+    sources = [f"--attach={each}" for each in ("src", "alone.md", "blank.md", "old")]
+    with ScriptedServer() as server:
+        run("ask", "--url", server.url, *sources, "Why?")
+        write_files(here, {"src/b.py": "", "blank.md": "\n"})
+        (here / "alone.md").unlink()
+        shutil.rmtree(here / "old")
+        assert "Changed" not in run("ask", "-c", *sources, "Now what?").stderr
+        sent = server.last_prompt[-1][1]
+    for name in ("src/b.py", "blank.md"):
+        assert f'<file name="{name}">\n\n</file>' in sent
+    assert "alone.md has been deleted" in sent and "old/x.py has been deleted" in sent
+
+
+def test_a_file_that_comes_back_after_its_deletion_is_named_until_attached_again(chat, here):
+    (here / "src/c.py").unlink()
+    assert kinds(chat.post("Now?", ["src"])) == {"src/c.py": "deletion"}
+    assert chat.changed_files() == changes.FileChanges()
+    write_files(here, {"src/c.py": LONG})
+    assert chat.changed_files() == changes.FileChanges((), (("src/c.py", "restored"),))
+    assert kinds(chat.post("And?", ["src"])) == {"src/c.py": None}
+    assert chat.changed_files() == changes.FileChanges()

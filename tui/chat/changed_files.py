@@ -83,9 +83,10 @@ class ChangedFiles:
         from kvchat.sessions.conversation.attached_files import MAX_OUTDATED_SHARE
 
         lines: list[list[Span]] = []
-        if files := report.changes.attachments:
+        # The tiles of a tall image share their file's name.
+        if files := list(dict.fromkeys(each.name for each in report.changes.attachments)):
             title = f"{counted(len(files), 'file')} changed"
-            names = one_line(", ".join(each.name for each in files[:_NAMES_SHOWN]))
+            names = one_line(", ".join(files[:_NAMES_SHOWN]))
             them = "it" if len(files) == 1 else "them"
             if chat.draft.leaves_changes_out:
                 facts = f" · left out of this message · {key} puts {them} back · {names}"

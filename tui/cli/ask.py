@@ -139,7 +139,9 @@ def ask(
             after = None if at == "root" else at or conversation.chat.active_message_id
             # A wrong id must be found before the pipe is drained, or its text would be lost.
             after = conversation.resolve(after)
-        materials, attachments = inputs.read_materials(attach)
+        materials, attachments = inputs.read_materials(
+            attach, lambda: conversation.changed_files(after)
+        )
         conversation.needs_logprobs = logprobs
         conversation.on_overflow = _OverflowChoice(conversation, overflow, printer)
         if tool_sets is not None:

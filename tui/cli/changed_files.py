@@ -16,12 +16,12 @@ def name_changed_files(conversation: "Conversation", end: str | None) -> None:
     if not conversation.files.last_update(end):
         return
     changes = conversation.files.changes(end)
-    names = [_with_remark(each) for each in changes.attachments]
-    names += [f"{each.name} ({each.reason})" for each in changes.held_back]
-    if names:
+    if names := list(dict.fromkeys(map(_with_remark, changes.attachments))):
         more = f" and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else ""
         note(f"Changed since the model saw them: {', '.join(names[:_NAMES_SHOWN])}{more}.")
         note("To send the changes, name the same files or folder with --attach again.")
+    if changes.held_back:
+        note(f"Changed, and not sent unless attached by name: {changes.held_back_summary}.")
 
 
 def offer_fresh_start(conversation: "Conversation", context_size: int | None) -> None:

@@ -6,7 +6,7 @@ import select
 import stat
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,10 +16,12 @@ import click
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.home import Home
 from kvchat.sessions.chat.records import Attachment
+from kvchat.sessions.errors import InputError
 from kvchat.tui.cli.options import read_option_file
 from kvchat.tui.cli.output import note
 
 if TYPE_CHECKING:
+    from kvchat.sessions.attachments.changes import FileChanges
     from kvchat.sessions.attachments.material import Material
     from kvchat.sessions.attachments.piles import PileFile
     from kvchat.sessions.conversation.conversation import Conversation
@@ -70,11 +72,16 @@ def _count_paths(following: list[str]) -> int:
     return len(paths)
 
 
-def read_materials(sources: Sequence[str]) -> tuple[list["Material"], tuple[Attachment, ...]]:
-    """What each source gave, and the attachments of them all."""
+def read_materials(
+    sources: Sequence[str], changes: Callable[[], "FileChanges"] | None = None
+) -> tuple[list["Material"], tuple[Attachment, ...]]:
+    """What each source gave, and the attachments of them all.
+
+    `changes` are those of the chat's files. With them, a source may name what has been deleted.
+    """
     if not sources:
         return [], ()
-    from kvchat.sessions.attachments.material import attachments_of, read_expanded, read_material
+    from kvchat.sessions.attachments.material import attachments_of, read_expanded
 
     materials = []
     for source in dict.fromkeys(sources):
@@ -85,9 +92,20 @@ def read_materials(sources: Sequence[str]) -> tuple[list["Material"], tuple[Atta
         elif more and os.path.lexists(first):
             materials.append(read_expanded([first, *more]))
         else:
-            materials.append(read_material(first))
+            materials.append(_read_source(first, changes))
             materials += [read_expanded(more)] if more else []
     return materials, attachments_of(materials)
+
+
+def _read_source(source: str, changes: Callable[[], "FileChanges"] | None) -> "Material":
+    from kvchat.sessions.attachments.material import Material, read_material
+
+    try:
+        return read_material(source)
+    except InputError:
+        if changes and (losses := changes().losses_in(source)):
+            return Material(source, losses)
+        raise
 
 
 def is_piped_attached(sources: Sequence[str]) -> bool:
