@@ -133,6 +133,8 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
     """
     known = {(old.origin.location, old.origin.lines): old for old in _local_files(seen)}
     by_name = {old.name: old for old in known.values()}
+    # Imports and older releases stored no origin, so only the name says that a file is the same.
+    unplaced = {each.name: each for each in seen if not (each.origin or each.image)}
     sent: list[Attachment] = []
     folders = set()
     for _, group in groupby(read, lambda each: (each.origin and each.origin.key, each.change)):
@@ -146,7 +148,8 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
         if old := known.pop((origin.location, origin.lines), None):
             sent += _change(old, new, origin)
         elif namesake is None:
-            sent += new
+            is_update = unplaced.get(new[0].name, new[0]).text != new[0].text
+            sent += (replace(new[0], change="replacement"), *new[1:]) if is_update else new
         elif os.path.lexists(namesake.origin.location):
             name = _unused_name(new[0].name, origin, by_name)
             sent += [replace(each, name=name) for each in new]

@@ -195,17 +195,27 @@ def test_exports_hold_no_path_and_an_import_reads_no_file(chat, workspace, here,
         assert imported.changed_files() == changes.FileChanges()
         assert imported.history(imported.leaf.id).messages == chat.history(chat.leaf.id).messages
         assert latest_versions(imported.path())[0].text == EDITED
+        again = imported.post("Now?", ["src/a.py", "src/b.py"])
+        assert kinds(again) == {"src/a.py": "replacement", "src/b.py": None}
+        assert len(latest_versions(imported.path())) == 3
 
 
-def test_a_file_that_left_the_context_is_sent_whole(workspace, here):
+def test_after_shortening_a_carried_file_gets_diffs_and_a_dropped_one_goes_whole(workspace, here):
+    write_files(here, {"large.txt": LONG * 100})
+    sources = ["large.txt", "src/a.py"]
     with ScriptedServer() as server:
         chat = workspace.new_chat(ChatSettings(url=server.url))
-        chat.send("Why?", ["src/a.py"])
-        chat.send("And?")
-        chat.keep_latest()
-        has_file = any(each.attachments for each in chat.context_path())
+        chat.send("Why?", sources)
         write_files(here, {"src/a.py": EDITED})
-        assert kinds(chat.post("Now?", ["src/a.py"])) == {"src/a.py": "diff" if has_file else None}
+        chat.send("And?", sources)
+        chat.keep_latest()
+    (carried,) = (file for each in chat.context_path() for file in each.attachments)
+    assert (carried.text, carried.change) == (EDITED, None)
+    write_files(here, {"src/a.py": EDITED + "end\n", "large.txt": LONG * 100 + "end\n"})
+    assert kinds(chat.changed_files()) == {"src/a.py": "diff"}
+    message = chat.post("Now?", sources)
+    assert kinds(message) == {"large.txt": None, "src/a.py": "diff"}
+    assert "fifty" not in message.attachments[1].text
 
 
 def test_ask_names_changed_files_and_sends_them_only_when_attached_again(home, here):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.backend.errors import KvchatError
 from kvchat.sessions.chat.records import Attachment
+from kvchat.tui.chat.draft import Draft
 from kvchat.tui.chat.view_model import ChatViewModel
 from kvchat.tui.jobs import JobRunner
 from kvchat.tui.printable import one_line
@@ -83,23 +84,26 @@ class ChangedFiles:
         from kvchat.sessions.conversation.attached_files import MAX_OUTDATED_SHARE
 
         lines: list[list[Span]] = []
+        size = chat.meter.context_size
         # The tiles of a tall image share their file's name.
         if files := list(dict.fromkeys(each.name for each in report.changes.attachments)):
             title = f"{counted(len(files), 'file')} changed"
             names = one_line(", ".join(files[:_NAMES_SHOWN]))
             them = "it" if len(files) == 1 else "them"
-            if chat.draft.leaves_changes_out:
+            if unsent_drafts(chat)[0].leaves_changes_out:
                 facts = f" · left out of this message · {key} puts {them} back · {names}"
                 lines.append([(title, "warning"), (facts, "muted")])
             else:
-                facts = f" · {_tokens(*report.tokens)} · {key} leaves {them} out · {names}"
-                lines.append([(title, "primary"), (facts, "muted")])
+                cost: Span = (f" · {_tokens(*report.tokens)}", "muted")
+                if size and report.tokens[0] > size - chat.meter.filled:
+                    cost = (f"{cost[0]}, too long", "warning")
+                facts = f" · {key} leaves {them} out · {names}"
+                lines.append([(title, "primary"), cost, (facts, "muted")])
         if report.changes.held_back:
             held_back = one_line(report.changes.held_back_summary)
             lines.append(
                 [("Not sent unless attached again", "warning"), (f" · {held_back}", "muted")]
             )
-        size = chat.meter.context_size
         if size and report.outdated_tokens[0] > size * MAX_OUTDATED_SHARE:
             share = f"Old versions take {report.outdated_tokens[0] / size:.0%} of the context"
             lines.append([(share, "accent"), (" · /afresh starts from current files", "muted")])
@@ -126,6 +130,11 @@ class ChangedFiles:
         # Sending looks again, and shows the error if it happens then too.
         self._report, seconds = (None, 1.0) if isinstance(result, KvchatError) else result
         self._next_look = time.monotonic() + min(seconds * _REST_FACTOR, 5.0)
+
+
+def unsent_drafts(chat: ChatViewModel) -> list[Draft]:
+    """In the order of sending. A queued message takes the changes when its turn comes."""
+    return [*(queued.draft for queued in chat.queue), chat.draft]
 
 
 def _tokens(count: int, is_estimate: bool) -> str:

@@ -302,7 +302,9 @@ class Composer:
 
         def read(listener: Listener) -> tuple[Attachment, ...]:
             named = list(dict.fromkeys([*typed.files, *files]))
-            return self._attachments(chat, draft, named, listener)
+            # While the message is queued, its changes can still be left out.
+            current = replace(draft, leaves_changes_out=typed.leaves_changes_out)
+            return self._attachments(chat, current, named, listener)
 
         if draft.editing and chat.busy:
             raise KvchatError("A reply is still running.", "Stop it, then send the edit.")

@@ -5,13 +5,16 @@ from functools import partial
 from kvchat.backend.errors import KvchatError
 from kvchat.sessions.attachments.sources import File, Folder
 from kvchat.sessions.settings.targets import set_by_user
+from kvchat.tui.chat.changed_files import unsent_drafts
 from kvchat.tui.chat.controller import ChatController
 
 
 def toggle_changes(controller: ChatController, argument: str) -> None:
-    draft = controller.chat.draft
-    if draft.leaves_changes_out or controller.composer.changed_files.has_changes:
-        draft.leaves_changes_out = not draft.leaves_changes_out
+    drafts = unsent_drafts(controller.chat)
+    are_left_out = drafts[0].leaves_changes_out
+    if are_left_out or controller.composer.changed_files.has_changes:
+        for draft in drafts:
+            draft.leaves_changes_out = not are_left_out
     else:
         controller.flash("There are no changes to leave out.")
 

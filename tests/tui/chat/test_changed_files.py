@@ -32,3 +32,23 @@ async def test_changes_go_with_the_next_message_unless_left_out(
         await app.say("again")
         ((_, first),) = server.last_prompt
         assert "line 99\nmore" in first and "new.py" in first and "has changed" not in first
+
+
+async def test_the_key_also_leaves_changes_out_of_a_queued_message(
+    start, server, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(here := write_files(tmp_path / "here", {"a.py": LONG}))
+    async with start() as app:
+        gate = server.say_slowly("first", " half")
+        await app.enter("@a.py why")
+        await app.see("first")
+        await app.enter("and")
+        write_files(here, {"a.py": LONG * 400})
+        await app.see("queued and", "1 file changed")
+        app.chat.meter = replace(app.chat.meter, context_size=100)
+        await app.see("tokens, too long")
+        await app.press("f9")
+        await app.see("left out of this message")
+        gate.set()
+        await app.until(lambda: len(server.last_prompt) == 3)
+        assert server.last_prompt[-1][1] == "and"
