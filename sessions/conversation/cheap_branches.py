@@ -35,7 +35,9 @@ def ask_aside(chat: ModelChat, text: str, listener: Listener) -> Message:
         raise InputError("This chat has no reply to ask about yet.", "Send it as a message.")
     target, settings = chat.target(), chat.settings
     with chat.replying(end.id, target, listener) as cancel:
-        question = replace(new_message(end.id, "user", text), label=SIDE_QUESTION)
+        question = replace(
+            new_message(end.id, "user", text), label=SIDE_QUESTION, day=chat.day_after(end.id)
+        )
         chat.add([question], activate=False)
         listener(MessageAdded(question))
         save_before_leaving(chat, end.id, listener, cancel)

@@ -269,8 +269,8 @@ def _placed(summary: Message, path: Sequence[Message], kept: Sequence[Message]) 
     last = path[-1]
     parent_id = last.parent_id if last.role == "user" else last.id
     summary = replace(summary, parent_id=parent_id, first_kept_id=kept[0].id if kept else None)
-    if _request_under_way(path) and not kept:
-        return [summary, new_message(summary.id, "user", _GO_ON)]
+    if (request := _request_under_way(path)) and not kept:
+        return [summary, replace(new_message(summary.id, "user", _GO_ON), day=request.day)]
     if last.role != "user":
         return [summary]
     # A diff means nothing without the file that it changes.

@@ -10,6 +10,7 @@ PARTS = (
     "divergence",
     "resuming",
     "growth",
+    "compaction",
     "save_and_restore",
     "storage",
     "real_sizes",

@@ -9,6 +9,7 @@ from kvchat.sessions.settings.prompts import prompt_files
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.commands import (
     arguments,
+    branches,
     changes,
     chats,
     compact,
@@ -77,6 +78,15 @@ GROUPS: dict[str, list[Command]] = {
             messages.retry,
             arguments.models,
         ),
+        Command(
+            "alternatives",
+            "[N]",
+            "Write N more replies, and pick one side by side",
+            branches.alternatives,
+        ),
+        Command(
+            "btw", "QUESTION", "Ask a side question, which the chat goes on without", branches.btw
+        ),
         Command("continue", "", "Continue a reply that was cut off", messages.extend),
         Command("answer", "", "End the reasoning, and get the answer now", messages.answer),
         Command(
@@ -116,7 +126,7 @@ GROUPS: dict[str, list[Command]] = {
             changes.toggle_changes,
         ),
         Command("paste", "", "Attach the image on the clipboard", files.paste),
-        Command("compact", "", "Summarise older turns to make room", compact.compact),
+        Command("compact", "[INSTRUCTIONS]", "Summarise older turns to make room", compact.compact),
     ],
     "Chats": [
         Command("new", "", "Start a new chat", chats.new),
