@@ -1,5 +1,6 @@
 """Putting new text in one of the user's files, in a way that can be shown first and taken back."""
 
+import os
 import re
 from collections import Counter
 from contextlib import suppress
@@ -61,8 +62,12 @@ def plan_change(path: Path, text: str) -> FileChange:
     try:
         path = path.resolve()
         before = _read(path)
+        # The mode is checked too, since the superuser has access to a file marked as read-only.
+        is_writable = before is None or (os.access(path, os.W_OK) and path.stat().st_mode & 0o222)
     except (OSError, RuntimeError, ValueError) as error:
         raise _cannot_write(path, error) from error
+    if not is_writable:
+        raise InputError(f"{path} is read-only.", "Make it writable, or name another file.")
     if not before:
         missing = tuple(takewhile(lambda folder: not folder.exists(), path.parents))
         return FileChange(path, before, text.encode(errors="replace"), "", text, None, missing)

@@ -19,7 +19,7 @@ _FRONT_MATTER = re.compile(
 _FIELD = re.compile(r"^([\w-]+):[ \t]*(?:[>|][+-]?\s+)?(.*)", re.MULTILINE)
 # A price such as $5.00 is no placeholder.
 _PLACEHOLDER = re.compile(r"(\\?)\$(ARGUMENTS\b|@|[1-9][0-9]{0,2}(?![0-9]|[.,][0-9]))")
-_WORD = re.compile(r"""(["'])(.*?)\1(?!\S)|\S+""")
+_WORD = re.compile(r"""@"[^"]+"(?!\S)|(["'])(.*?)\1(?!\S)|\S+""")
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,19 +41,27 @@ class UserPrompt:
             escape, name = placeholder.groups()
             if escape:
                 return f"${name}"
+            # In `@$1` the argument is a path, and completion types a path with an @ of its own.
+            is_path = self.template.endswith("@", 0, placeholder.start())
             if not name.isdigit():
                 used.update(range(len(words)))
-                return arguments
+                return arguments.removeprefix("@") if is_path else arguments
             if int(name) > len(words):
                 # With several digits and no such word, it is far more likely a price.
                 return placeholder[0] if len(name) > 1 else ""
             used.add(int(name) - 1)
-            return words[int(name) - 1]
+            word = words[int(name) - 1]
+            return _as_path(word) if is_path else word
 
         text = _PLACEHOLDER.sub(fill, self.template).rstrip()
         left_over = (word for index, word in enumerate(words) if index not in used)
         unused = " ".join(left_over) if used else arguments
         return "\n\n".join(filter(None, [text, unused]))
+
+
+def _as_path(word: str) -> str:
+    path = word.removeprefix("@").strip('"')
+    return f'"{path}"' if " " in path else path
 
 
 def word_spans(arguments: str) -> list[tuple[int, int]]:
@@ -102,7 +110,7 @@ def _parse(raw: bytes, path: Path) -> UserPrompt:
         fields = {name: value.strip().strip("\"'") for name, value in _FIELD.findall(front[1])}
         text = text[front.end() :]
     if not text.strip():
-        raise InputError(f"{path} has no text.", "Write the prompt in it.")
+        raise InputError(f"{path.name} has no text.", f"Write the prompt in {path}.")
     description = fields.get("description") or text.strip().partition("\n")[0].lstrip("# ")
     return UserPrompt(text.lstrip("\n").rstrip(), description, fields.get("argument-hint", ""))
 

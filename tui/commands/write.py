@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from kvchat.backend.errors import KvchatError
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.mentions import expand_path
+from kvchat.tui.render.diffs import starts_as_diff
 from kvchat.tui.undo import WrittenFiles
 from kvchat.tui.wording import counted
 
@@ -101,7 +102,8 @@ def _propose(controller: ChatController, block: "CodeBlock", typed: str) -> None
 def _warning(block: "CodeBlock", path: Path) -> str:
     if not block.is_closed:
         return "The reply ends inside this block, so the code may be incomplete."
-    if block.language in ("diff", "patch") and path.suffix not in (".diff", ".patch"):
+    is_diff = block.language in ("diff", "patch") or starts_as_diff(block.code)
+    if is_diff and path.suffix not in (".diff", ".patch"):
         return "This block is a diff. It would be written as it is, not applied."
     return ""
 

@@ -5,6 +5,8 @@ import codecs
 import pytest
 
 from kvchat.backend.errors import KvchatError
+from kvchat.sessions.file_changes import plan_change
+from kvchat.sessions.markup.code_blocks import find_code_blocks
 from tests.support.in_process import run, run_json
 
 
@@ -20,6 +22,7 @@ def prompts(home, tmp_path, monkeypatch):
     [
         (b"$2 then $1$3: $@ / $ARGUMENTS", ["a", "$1 b"], "$1 b then a: a $1 b / a $1 b"),
         (b"To $1: $2", ['"old Norse" don\'t stop'], "To old Norse: don't\n\nstop"),
+        (b"@$1 @$2 @$3", ['@a.py @"b c.py" "d e.py"'], '@a.py @"b c.py" @"d e.py"'),
         (b"Costs $100 or $5.50, \\$1", ["now"], "Costs $100 or $5.50, $1\n\nnow"),
         (b"\xef\xbb\xbf---\r\ndescription: Hi\r\n---\r\n\r\nA\r\n$1\r\n", ["b"], "A\nb"),
         ("---\ntags:\n  - a\n---\nGrüß $1\n".encode("utf-16"), ["b"], "Grüß b"),
@@ -52,7 +55,10 @@ async def test_a_prompt_is_completed_and_its_expansion_runs_nothing(
         for text in ("!touch made", "/delete", "//x"):
             await app.say(f"/say-2 {text}")
             assert server.last_prompt[-1] == ("user", text)
-        await app.say("/pin")
+        await app.press(*"/pin")
+        await app.see("Your prompt needs another name")
+        await app.press("enter")
+        await app.until(lambda: app.chat.conversation.chat.pinned)
         assert len(server.requests) == 3 and not (tmp_path / "made").exists()
 
 
@@ -64,6 +70,30 @@ def test_extract_prints_the_first_block_or_says_that_there_is_none(server):
     server.say("No code.")
     result = run(*ask, status=3)
     assert result.stdout == "" and "No code." in result.stderr
+
+
+README = "# A\n```sh\nmake\n```\nThen:\n```py\nrun()\n```\nEnd\n"
+
+
+@pytest.mark.parametrize(
+    ("reply", "codes"),
+    [
+        (f"```markdown\n{README}```\nAnd:\n```\nlast\n```", [README, "last\n"]),
+        (f"```md\n{README}```\n```\n{README}```".replace("\n", "\r\n"), [README, README]),
+        (f"~~~\n{README}~~~", [README]),
+        ("```a\none\n```\n```\ntwo\n```", ["one\n", "two\n"]),
+        ("```a\nopen\n```b\nmore\n```\nText\n```c\nlast\n```", ["open\n```b\nmore\n", "last\n"]),
+    ],
+)
+def test_a_block_keeps_the_blocks_inside_it(reply, codes):
+    assert [block.code for block in find_code_blocks(reply)] == codes
+
+
+def test_a_read_only_file_is_refused_before_its_difference_is_shown(tmp_path):
+    (file := tmp_path / "a").write_text("old")
+    file.chmod(0o444)
+    with pytest.raises(KvchatError, match="read-only"):
+        plan_change(file, "new")
 
 
 async def test_write_shows_the_difference_and_undo_spares_a_later_change(
@@ -108,8 +138,6 @@ async def test_write_shows_the_difference_and_undo_spares_a_later_change(
     ],
 )
 def test_a_written_file_keeps_its_encoding_and_line_ends(tmp_path, mark, codec):
-    from kvchat.sessions.file_changes import plan_change
-
     start = "Le café est déjà très chaud à côté"
     (file := tmp_path / "a").write_bytes(mark + f"{start}\nb\r\nc\r\nend".encode(codec))
     change = plan_change(file, f"{start}\né\nc\nend\n")
