@@ -22,6 +22,7 @@ _RAM_SHARE = 0.75
 # The engine computes this many tokens at once, and pads its caches to a multiple of the second.
 _MICRO_BATCH, _PADDING = 512, 256
 _FLOAT_BYTES = 4
+_EXPERT_ARGUMENTS = ("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe")
 _BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5}
 
 
@@ -55,11 +56,17 @@ class Load:
         values = max(shape.working_values + scores, shape.vocabulary * self.reserves_logits)
         return (values + mask) * self._batch * _FLOAT_BYTES
 
-    def layer_bytes(self, context: int) -> list[int]:
-        """Weights and state of each layer, in the order in which they go to the GPU: last first."""
-        blocks = zip(self.shape.layer_bytes, self.shape.states, strict=True)
+    def layer_bytes(self, context: int, experts_in_ram: int = 0) -> list[int]:
+        """Weights and state of each layer, in the order in which they go to the GPU: last first.
+
+        The last `experts_in_ram` layers are counted without their experts.
+        """
+        shape = self.shape
+        blocks = zip(shape.layer_bytes, shape.states, strict=True)
         sizes = [weights + self._state_bytes(state, context) for weights, state in blocks]
-        return [self.shape.output_bytes, *reversed(sizes)]
+        for number in range(len(sizes) - experts_in_ram, len(sizes)):
+            sizes[number] -= shape.expert_bytes[number]
+        return [shape.output_bytes, *reversed(sizes)]
 
     def companion_bytes(self, context: int) -> int:
         """The projector and the draft model."""
@@ -90,6 +97,13 @@ class Load:
 class Fit:
     context: int
     gpu_layers: int
+    # How many of the layers keep their experts in RAM, with the rest of each on the GPU.
+    experts_in_ram: int = 0
+
+    @property
+    def whole_layers(self) -> int:
+        """The layers that are on the GPU together with their experts."""
+        return max(self.gpu_layers - self.experts_in_ram, 0)
 
 
 def fit(load: Load, devices: Sequence[Device], ram: int, context: int | None = None) -> Fit:
@@ -98,13 +112,33 @@ def fit(load: Load, devices: Sequence[Device], ram: int, context: int | None = N
     More RAM, more free memory on a device, or a second device never gives a shorter context.
     """
     context = context or _default_context(load, devices, ram)
-    return Fit(context, _layers_held(load, devices, context))
+    movable = movable_experts(load, devices)
+    held = _layers_held(load, devices, context, movable)
+    enough = (n for n in range(movable) if _layers_held(load, devices, context, n) >= held)
+    return Fit(context, held, next(enough, movable))
+
+
+def movable_experts(load: Load, devices: Sequence[Device]) -> int:
+    """How many layers may leave their experts in RAM.
+
+    That costs far less speed than leaving a whole layer there, and llama-server does it by itself
+    unless it is given a number of layers. A GPU that shares the RAM gains no room by it.
+    """
+    settings = load.settings
+    is_asked = any(argument in _EXPERT_ARGUMENTS for argument in settings.extra_args)
+    will_move = settings.gpu_layers is None or is_asked
+    has_card = any(not device.shares_ram for device in devices)
+    return len(load.shape.states) if will_move and has_card and any(load.shape.expert_bytes) else 0
 
 
 def context_for_all_layers(load: Load, devices: Sequence[Device], most: int) -> int:
-    """The longest context up to `most` with which the devices hold every layer. 0 if none."""
+    """The longest context up to `most` with which the devices hold every layer. 0 if none.
+
+    A layer counts as held if only its experts are in RAM.
+    """
+    movable = movable_experts(load, devices)
     wanted = min(load.layers, load.settings.gpu_layers or load.layers)
-    return _longest(most, lambda context: _layers_held(load, devices, context) >= wanted)
+    return _longest(most, lambda context: _layers_held(load, devices, context, movable) >= wanted)
 
 
 def longest_context(load: Load, devices: Sequence[Device], ram: int) -> int:
@@ -116,9 +150,11 @@ def longest_context(load: Load, devices: Sequence[Device], ram: int) -> int:
 
 def longest_context_at_no_cost(load: Load, devices: Sequence[Device], ram: int, now: int) -> int:
     """The longest context that leaves on the GPU all that is there with the context `now`."""
-    held = min(_layers_held(load, devices, now), load.settings.gpu_layers or load.layers)
+    placed = fit(load, devices, ram, now)
+    held = min(placed.gpu_layers, load.settings.gpu_layers or load.layers)
+    in_ram = placed.experts_in_ram
     most = longest_context(load, devices, ram)
-    return _longest(most, lambda context: _layers_held(load, devices, context) >= held)
+    return _longest(most, lambda context: _layers_held(load, devices, context, in_ram) >= held)
 
 
 def state_bytes_per_token(header: ModelHeader, kv_type: str) -> int:
@@ -137,8 +173,8 @@ def _default_context(load: Load, devices: Sequence[Device], ram: int) -> int:
     return max(context, min(wanted, SMALLEST_CONTEXT))
 
 
-def _layers_held(load: Load, devices: Sequence[Device], context: int) -> int:
-    sizes, held = load.layer_bytes(context), 0
+def _layers_held(load: Load, devices: Sequence[Device], context: int, experts_in_ram: int) -> int:
+    sizes, held = load.layer_bytes(context, experts_in_ram), 0
     # The last device takes the last layers.
     for number, device in reversed(list(enumerate(devices))):
         room = _room(device) - load.compute_bytes(context)

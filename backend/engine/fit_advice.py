@@ -8,6 +8,7 @@ from kvchat.backend.engine.fit import (
     SMALLEST_CONTEXT,
     Load,
     context_for_all_layers,
+    movable_experts,
 )
 from kvchat.backend.gpu.devices import Device
 from kvchat.backend.units import format_bytes
@@ -32,7 +33,8 @@ def fit_advice(load: Load, devices: Sequence[Device], context: int) -> str:
         ways.append(f"if other programs gave up the {format_bytes(taken)} that they hold")
     if ways:
         return f"All should fit {', or '.join(ways)}."
-    needed = sum(load.layer_bytes(context)) + load.companion_bytes(context)
+    needed = sum(load.layer_bytes(context, movable_experts(load, devices)))
+    needed += load.companion_bytes(context)
     needed += len(devices) * (load.compute_bytes(context) + MARGIN_BYTES)
     free = sum(device.free_bytes for device in devices)
     return (

@@ -24,7 +24,8 @@ class ContextSizes:
     usual: int = 0
     # The most that it may grow to without asking the user.
     limit: int = 0
-    # Larger contexts that the memory holds, each with the layers that it moves off the GPU.
+    # Larger contexts that the memory holds, each with the number of layers that it moves off the
+    # GPU, wholly or only their experts.
     costly: Sequence[tuple[int, int]] = ()
 
     def after_failure(self) -> "ContextSizes | None":
@@ -50,7 +51,11 @@ def context_sizes(
         size, most = limit, longest_context(load, devices, ram)
         while size < most:
             size = min(2 * size, most)
-            costly.append((size, usual.gpu_layers - fit(load, devices, ram, size).gpu_layers))
+            grown = fit(load, devices, ram, size)
+            moved = max(
+                usual.gpu_layers - grown.gpu_layers, usual.whole_layers - grown.whole_layers
+            )
+            costly.append((size, moved))
     chosen = max(grown_context(first, tokens, limit), min(at_least, limit))
     return ContextSizes(chosen, usual.context, limit, costly)
 

@@ -11,12 +11,17 @@ from kvchat.backend.models.gguf_reader import read_gguf
 from kvchat.backend.models.header import damaged_header, model_files
 from kvchat.backend.models.layers import LayerState, architecture_keys, by_layer, layer_states
 
+# The tensors that llama-server moves to RAM first. Shared experts and the router stay on the GPU.
+_EXPERTS = re.compile(r"\.ffn_\w+_(ch)?exps\b")
+
 
 @dataclass(frozen=True)
 class ModelShape:
     trained_context: int
     states: tuple[LayerState, ...]
     layer_bytes: tuple[int, ...]
+    # The part of each layer's bytes that is experts, of which a token uses only a few.
+    expert_bytes: tuple[int, ...]
     # The head that turns the last layer's result into logits. The engine counts it as a layer.
     output_bytes: int
     # With the token embeddings, which stay in RAM.
@@ -40,14 +45,18 @@ def shape_of(metadata: Mapping[str, Any], tensor_bytes: Mapping[str, int]) -> Mo
     keys = architecture_keys(metadata)
     states = layer_states(metadata["general.architecture"], keys)
     blocks: Counter[int] = Counter()
+    experts: Counter[int] = Counter()
     for name, size in tensor_bytes.items():
         if block := re.match(r"blk\.(\d+)\.", name):
             blocks[int(block[1])] += size
+            if _EXPERTS.search(name):
+                experts[int(block[1])] += size
     heads = max(by_layer(keys.get("attention.head_count", 0), len(states)), default=0)
     return ModelShape(
         trained_context=int(keys.get("context_length", 0)),
         states=tuple(states),
         layer_bytes=tuple(blocks[number] for number in range(len(states))),
+        expert_bytes=tuple(experts[number] for number in range(len(states))),
         # A model with no head of its own uses a second copy of its embeddings.
         output_bytes=tensor_bytes.get("output.weight", tensor_bytes.get("token_embd.weight", 0)),
         total_bytes=sum(tensor_bytes.values()),

@@ -37,6 +37,9 @@ class Shape:
     state_head_size: int = 128
     groups: int = 16
     state: int = 128
+    # With experts, `feed_forward` is the size of each.
+    experts: int = 0
+    experts_used: int = 0
 
     @property
     def inner(self):
@@ -54,6 +57,8 @@ SHAPES = {
     "hybrid-27b": Shape("qwen35", 64, 5120, 17408, 24, 4, 256, state_heads=48),
     # Llama 3.1 8B: 128 KiB a token
     "dense-8b": Shape("llama", 32, 4096, 14336, 32, 8, 128),
+    # Qwen3-30B-A3B: 96 KiB a token
+    "experts-30b": Shape("qwen3moe", 48, 2048, 768, 32, 4, 128, experts=128, experts_used=8),
     # Gemma 3 4B: 20 KiB a token, and 116 KiB for each of the last 1,024
     "sliding-4b": Shape("gemma3", 34, 2560, 10240, 8, 4, 256, window=1024),
     # Gemma 3 12B: 64 KiB a token, and 320 KiB for each of the last 1,024
@@ -112,6 +117,10 @@ def _add_sizes(writer, shape):
         writer.add_key_length(shape.head_size)
         writer.add_value_length(shape.head_size)
         writer.add_rope_dimension_count(64 if shape.state_heads else shape.head_size)
+    if shape.experts:
+        writer.add_expert_count(shape.experts)
+        writer.add_expert_used_count(shape.experts_used)
+        writer.add_expert_feed_forward_length(shape.feed_forward)
     if shape.window:
         writer.add_sliding_window(shape.window)
     if shape.state_heads:
@@ -161,8 +170,18 @@ class _Weights:
             self._norms(shape.width, "post_ffw_norm")
             # At full strength the context drowns the last token, and a reply repeats one word.
             self._add("post_attention_norm.weight", np.full(shape.width, 0.3))
+        if shape.experts:
+            self._experts()
+            return
         self._reads(ffn_gate=shape.feed_forward, ffn_up=shape.feed_forward)
         self._writes("ffn_down", shape.feed_forward)
+
+    def _experts(self):
+        shape = self._shape
+        self._add("ffn_gate_inp.weight", self._normal(shape.experts, shape.width))
+        for name in ("ffn_gate_exps", "ffn_up_exps"):
+            self._matrix(name, shape.feed_forward, shape.width, 0, shape.experts)
+        self._matrix("ffn_down_exps", shape.width, shape.feed_forward, 1, shape.experts)
 
     def _attention(self):
         shape = self._shape
@@ -205,12 +224,14 @@ class _Weights:
     def _writes(self, name, columns):
         self._matrix(name, self._shape.width, columns, blank_rows=1)
 
-    def _matrix(self, name, rows, columns, blank_rows):
+    def _matrix(self, name, rows, columns, blank_rows, experts=0):
         if self._quantised:
             values, kind = self._blocks(rows, columns), gguf.GGMLQuantizationType.Q4_0
         else:
             values, kind = self._normal(rows, columns), None
         values[:blank_rows] = 0
+        if experts:
+            values = np.stack([values] * experts)
         self._writer.add_tensor(f"{self._prefix}{name}.weight", values, raw_dtype=kind)
 
     def _blocks(self, rows, columns):

@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvchat.backend.engine.fit import Fit, Load, fit
+from kvchat.backend.engine.fit import Fit, Load, fit, longest_context_at_no_cost
 from kvchat.backend.engine.fit_advice import fit_advice
+from kvchat.backend.engine.growth import context_sizes
 from kvchat.backend.gpu.devices import Device, devices_in_use
 from kvchat.backend.models.shape import read_shape, shape_of
 from kvchat.backend.settings import EngineSettings
@@ -33,6 +34,8 @@ def published(name, file_bytes, vocabulary):
         "attention.value_length": shape.head_size,
         "attention.sliding_window": shape.window,
     }
+    if shape.experts:
+        keys |= {"expert_used_count": shape.experts_used}
     if shape.state_heads:
         keys |= {"ssm.inner_size": shape.inner, "ssm.state_size": shape.state}
         keys |= {"ssm.group_count": shape.groups, "full_attention_interval": 4}
@@ -43,7 +46,10 @@ def published(name, file_bytes, vocabulary):
     ends = {"token_embd.weight": 9, "output.weight": 13}
     tensors = {name: vocabulary * shape.width * share // 16 for name, share in ends.items()}
     each = (file_bytes - sum(tensors.values())) // shape.layers
-    tensors |= {f"blk.{layer}.all": each for layer in range(shape.layers)}
+    # Attention and the router are about a thirtieth of a layer that has experts.
+    experts = each * 29 // 30 if shape.experts else 0
+    for layer in range(shape.layers):
+        tensors |= {f"blk.{layer}.all": each - experts, f"blk.{layer}.ffn_up_exps.weight": experts}
     return Load(shape_of(metadata, tensors), EngineSettings())
 
 
@@ -51,7 +57,8 @@ HYBRID_9B = published("hybrid-9b", 5_680_000_000, 248_320)
 HYBRID_27B = published("hybrid-27b", 18_970_000_000, 248_320)
 DENSE_8B = published("dense-8b", 4_920_000_000, 128_256)
 SLIDING_12B = published("sliding-12b", 7_300_000_000, 262_144)
-MODELS = (HYBRID_9B, HYBRID_27B, DENSE_8B, SLIDING_12B)
+EXPERTS_30B = published("experts-30b", 18_560_000_000, 151_936)
+MODELS = (HYBRID_9B, HYBRID_27B, DENSE_8B, SLIDING_12B, EXPERTS_30B)
 
 
 def card(free, total=None, name="NVIDIA GeForce RTX 4060"):
@@ -59,7 +66,8 @@ def card(free, total=None, name="NVIDIA GeForce RTX 4060"):
 
 
 def mac(ram):
-    return [card(ram * 2 / 3, name="Apple M2")]
+    """Metal lends about this share on a recent macOS."""
+    return [card(ram * 0.74, name="Apple M2")]
 
 
 INTEGRATED = card(8, name="Intel(R) UHD Graphics 770 (ADL-S GT1)")
@@ -81,10 +89,17 @@ INTEGRATED = card(8, name="Intel(R) UHD Graphics 770 (ADL-S GT1)")
         (SLIDING_12B, [card(11.4, 12)], 32, Fit(32_768, 49)),
         (HYBRID_27B, [card(23.2, 24)], 32, Fit(32_768, 65)),
         (HYBRID_27B, [card(11.4, 12), card(11.8, 12)], 32, Fit(32_768, 65)),
-        (HYBRID_9B, mac(8), 8, Fit(5120, 24)),
+        (EXPERTS_30B, [card(3.6, 4)], 32, Fit(15_360, 49, 48)),
+        (EXPERTS_30B, [card(7.6, 8)], 32, Fit(32_768, 49, 41)),
+        (EXPERTS_30B, [card(11.4, 12)], 32, Fit(32_768, 49, 30)),
+        (EXPERTS_30B, [card(15.4, 16)], 32, Fit(32_768, 49, 18)),
+        (EXPERTS_30B, [card(23.2, 24)], 32, Fit(32_768, 49, 0)),
+        (EXPERTS_30B, [card(7.6, 8)], 16, Fit(10_240, 49, 35)),
+        (EXPERTS_30B, mac(32), 32, Fit(32_768, 49, 0)),
+        (HYBRID_9B, mac(8), 8, Fit(5120, 28)),
         (HYBRID_9B, mac(16), 16, Fit(32_768, 33)),
         (SLIDING_12B, mac(16), 16, Fit(32_768, 49)),
-        (published("dense-8b", 9 * 10**9, 128_256), mac(16), 16, Fit(10_240, 33)),
+        (published("dense-8b", 9 * 10**9, 128_256), mac(16), 16, Fit(19_456, 33)),
     ],
 )
 def test_real_machines(load, listed, ram, expected):
@@ -129,6 +144,28 @@ def test_a_given_context_and_the_models_own_limit_are_kept():
     assert fit(DENSE_8B, [card(7.6)], 32 * GIB, context=65_536) == Fit(65_536, 16)
     short = replace(DENSE_8B, shape=replace(DENSE_8B.shape, trained_context=2000))
     assert fit(short, [card(2)], GIB).context == 2000
+
+
+def test_experts_count_with_their_layers_where_the_engine_will_not_move_them():
+    def context(**settings):
+        load = replace(EXPERTS_30B, settings=EngineSettings(**settings))
+        return fit(load, [card(11.4)], 32 * GIB).context
+
+    assert context(gpu_layers=99) < context(gpu_layers=99, extra_args=("--cpu-moe",)) == 32_768
+
+
+def test_the_context_grows_unasked_only_while_no_more_experts_leave_the_gpu():
+    machine = (EXPERTS_30B, [card(11.4)], 64 * GIB)
+    most = longest_context_at_no_cost(*machine, 32_768)
+    in_ram = [fit(*machine, context).experts_in_ram for context in (32_768, most, most + 1024)]
+    assert in_ram[0] == in_ram[1] < in_ram[2]
+
+
+def test_a_longer_context_counts_the_experts_that_it_moves_as_its_cost():
+    load = replace(EXPERTS_30B, shape=replace(EXPERTS_30B.shape, trained_context=65_536))
+    sizes = context_sizes(load, [card(11.4)], 64 * GIB, may_grow=True, at_least=0, tokens=0)
+    # 32,768 more tokens take 3.3 GB, and the experts of one layer 0.37 GB.
+    assert sizes.costly == [(65_536, 9)]
 
 
 def test_a_projector_and_a_draft_model_take_room():
@@ -198,3 +235,16 @@ def test_the_estimate_holds_for_a_layer_of_real_width_on_vulkan(home, monkeypatc
     held = allocated(log, "model|KV", device.id)
     assert sum(load.layer_bytes(8192)) == pytest.approx(held, rel=0.001)
     assert 0 <= load.compute_bytes(8192) - allocated(log, "compute", device.id) < 40 * MIB
+
+
+def test_the_estimate_holds_for_experts_in_ram_beside_vulkan(home, monkeypatch, tmp_path):
+    device, path = use_vulkan(home, monkeypatch), tmp_path / "experts.gguf"
+    monkeypatch.setenv("KVCHAT_ENGINE_EXTRA_ARGS", "--no-warmup --no-mmap --n-cpu-moe 1")
+    shape = replace(SHAPES["experts-30b"], layers=2, width=256, heads=4, head_size=32, experts=16)
+    # A software device takes far longer to compile the shaders for quantised weights.
+    write_model(path, "experts", shape, quantised=False)
+    load, log = started(home, path, 8192)
+    held = allocated(log, "model|KV", device.id)
+    assert sum(load.layer_bytes(8192, experts_in_ram=1)) == pytest.approx(held, rel=0.001)
+    assert sum(load.layer_bytes(8192)) > 1.2 * held
+    assert abs(load.compute_bytes(8192) - allocated(log, "compute", device.id)) < 40 * MIB
