@@ -21,8 +21,8 @@ PROBE = (
 )
 _PLACEMENT = frozenset({
     "cmoe", "cpu-moe", "dev", "device", "fit", "fit-target", "main-gpu", "mg", "mlock", "n-cpu-moe",
-    "ncmoe", "no-mmap", "numa", "ot", "override-tensor", "poll", "prio", "sm", "split-mode",
-    "tensor-split", "ts",
+    "ncmoe", "no-mmap", "numa", "ot", "override-tensor", "poll", "prio", "rpc", "sm",
+    "split-mode", "tensor-split", "ts",
 })  # fmt: skip
 # These choose their rope factors by the size of the context.
 _ROPE_BY_CONTEXT = ("phi3", "phimoe", "minicpm", "minicpm3")

@@ -11,7 +11,7 @@ from kvchat.backend.engine.fingerprint import depends_on_context
 from kvchat.backend.engine.fit import Load, fit
 from kvchat.backend.engine.fit_advice import fit_advice
 from kvchat.backend.engine.growth import ContextSizes, context_sizes
-from kvchat.backend.engine.log import layers_in
+from kvchat.backend.engine.log import device_in, layers_in
 from kvchat.backend.engine.spec import EngineSpec
 from kvchat.backend.engine.target import BUILTIN, INSTALLED
 from kvchat.backend.engine.template_dates import pin_dates
@@ -46,14 +46,17 @@ def launches(spec: EngineSpec, avoid_gpu: bool) -> Iterator[Launch]:
 
     settings = spec.target.settings
     cpu_only = avoid_gpu or settings.gpu_layers == 0
+
+    def devices_of(server: Path, environment: dict[str, str]) -> list[Device]:
+        listed = [] if cpu_only else list_devices(server, environment, settings.extra_args)
+        return devices_in_use(listed, settings.extra_args)
+
     if spec.program:
-        listed = [] if cpu_only else list_devices(spec.program, {})
-        devices = devices_in_use(listed, settings.extra_args)
+        devices = devices_of(spec.program, {})
         yield Launch(CUSTOM, [str(spec.program)], "", {}, devices, cpu_only)
         return
     if installed := spec.installed:
-        listed = [] if cpu_only else list_devices(installed.server, installed.environment)
-        devices = devices_in_use(listed, settings.extra_args)
+        devices = devices_of(installed.server, installed.environment)
         # On a CPU or a weak GPU that build is slower than the built-in one: it must be asked for.
         is_faster = any(settings.gpu_layers or not device.weak for device in devices)
         if is_faster or spec.target.llama_server == INSTALLED:
@@ -117,6 +120,9 @@ def partial_offload_notice(spec: EngineSpec, launch: Launch, log: str, context: 
     held, layers = layers_in(log)
     if not launch.on_gpu or held >= layers or spec.target.settings.gpu_layers is not None:
         return None
+    if device_in(log)[1] >= layers:
+        # A mixture of experts is meant to run like this, so there is nothing to advise.
+        return f"Every layer is on the GPU, but {layers - held} of them keep their experts in RAM."
     advice = fit_advice(_load(spec, launch), launch.devices, context)
     return f"Only {held} of {layers} layers fit on the GPU, so replies are slower. {advice}"
 

@@ -23,7 +23,10 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass(frozen=True)
 class Device:
-    """`backend` is lower case: cuda, vulkan, metal. A `software` device is the CPU in disguise."""
+    """`backend` is lower case: cuda, vulkan, metal, or rpc for a device of another machine.
+
+    A `software` device is the CPU in disguise. The `name` of an RPC device is its server's address.
+    """
 
     id: str
     name: str
@@ -33,25 +36,38 @@ class Device:
     software: bool
 
     @property
+    def is_remote(self) -> bool:
+        return self.backend == "rpc"
+
+    @property
     def shares_ram(self) -> bool:
-        return self.software or is_integrated(self.name)
+        return not self.is_remote and (self.software or is_integrated(self.name))
 
     @property
     def weak(self) -> bool:
-        return is_weak(self.name)
+        return not self.is_remote and is_weak(self.name)
 
 
-def list_devices(server: Path, environment: Mapping[str, str] | None = None) -> list[Device]:
-    """What `server --list-devices` prints with `environment` added; nothing if it cannot run."""
+def list_devices(
+    server: Path, environment: Mapping[str, str] | None = None, arguments: Sequence[str] = ()
+) -> list[Device]:
+    """What `server --list-devices` prints with `environment` added; nothing if it cannot run.
+
+    If the engine's `arguments` name RPC servers, the devices of those machines are listed too.
+    """
+    remote = _argument(arguments, "--rpc")
+    options = ["--rpc", remote] if remote else []
     try:
-        return parse_devices(run_listing(server, environment or {}).stdout)
+        return parse_devices(run_listing(server, environment or {}, options).stdout)
     except (OSError, subprocess.SubprocessError):
         return []
 
 
-def run_listing(server: Path, environment: Mapping[str, str]) -> subprocess.CompletedProcess[str]:
+def run_listing(
+    server: Path, environment: Mapping[str, str], options: Sequence[str] = ()
+) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        [server, "--list-devices"],
+        [server, *options, "--list-devices"],
         env={**os.environ, **environment},
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -85,7 +101,9 @@ def devices_in_use(listed: Sequence[Device], arguments: Sequence[str] = ()) -> l
         # A card that two back ends list is used through the first.
         first = {device.name: device.backend for device in reversed(listed)}
         used = [device for device in listed if device.backend == first[device.name]]
-        used = [device for device in used if not device.shares_ram] or used
+        remote = [device for device in used if device.is_remote]
+        local = [device for device in used if not device.is_remote]
+        used = remote + ([device for device in local if not device.shares_ram] or local)
     if _argument(arguments, "--split-mode", "-sm") == "none":
         main = _argument(arguments, "--main-gpu", "-mg") or "0"
         return [device for number, device in enumerate(used) if str(number) == main]

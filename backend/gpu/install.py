@@ -151,6 +151,13 @@ def _install_working(home: Home, wanted: Wanted, report: Report) -> InstalledEng
                 f"until it does. Check that the GPU's {engine.backend} driver is installed."
             )
         )
+    elif all(device.weak for device in best.devices):
+        report(
+            Notice(
+                f"The engine lists only the {best.devices[0].name}, a small integrated GPU, so "
+                "kvchat goes on with the CPU. To use it anyway, pass --llama-server installed."
+            )
+        )
     return engine
 
 

@@ -22,7 +22,7 @@ class Form:
     rotation: int = 0
 
 
-def slot_file(tokens, form, salt=0, appendix=0):
+def slot_file(tokens, form, salt=0, appendix=0, draft=0):
     """`salt` changes every row, as other batches would."""
     tokens = list(tokens)
     values = [-1, 1, len(tokens), *tokens, 0] if form.version >= 3 else tokens
@@ -35,6 +35,8 @@ def slot_file(tokens, form, salt=0, appendix=0):
         parts += [struct.pack("<IiIIIiQ", 1, len(tokens) - 1, 0, 0, 4, 0, len(state)), state]
     if appendix:
         parts += [b"SCKP", struct.pack("<IIqiiQ", 1, 1, 1, 0, 0, appendix), bytes(appendix + 16)]
+    if draft:
+        parts += [b"SDFT", struct.pack("<IQ", 1, draft), bytes(draft + 8)]
     return b"".join(parts)
 
 

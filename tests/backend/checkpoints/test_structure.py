@@ -111,6 +111,16 @@ def test_a_checkpoint_costs_its_new_rows_and_one_recurrent_state(store, changes)
         assert added < rows + form.recurrent + 20 * len(tokens)
 
 
+@pytest.mark.parametrize("appendix", [0, 9])
+@pytest.mark.parametrize("form", [Form(), Form(window=8), HYBRID, Form(layers=0, recurrent=64)])
+def test_a_drafters_state_at_the_end_is_understood_and_dropped(store, form, appendix):
+    data = slot_file(chat(20), form, appendix=appendix, draft=100)
+    store.put(chat(20), data)
+    assert store.get(chat(20)) == slot_file(chat(20), form)
+    with pytest.raises(UnknownLayout):
+        parse_slot_file(io.BytesIO(data[:-1]))
+
+
 def test_a_cache_written_by_0_1_0_still_serves_and_grows(store, home):
     form = Form(recurrent=500)
     shutil.unpack_archive(Path(__file__).with_name("cache-0.1.0.zip"), home.checkpoints)

@@ -9,13 +9,14 @@ import pytest
 
 from kvchat.backend.engine import builtin, cores, launch
 from kvchat.backend.engine.cores import intel_fast_cores, thread_counts
+from kvchat.backend.engine.fingerprint import arguments_digest
 from kvchat.backend.engine.log import failure_in, layers_in
 from kvchat.backend.engine.spec import resolve
 from kvchat.backend.engine.state import running_engine, stop_engine
 from kvchat.backend.engine.target import LocalTarget
 from kvchat.backend.events import Notice, ignore
 from kvchat.backend.gpu import detect
-from kvchat.backend.gpu.devices import parse_devices
+from kvchat.backend.gpu.devices import devices_in_use, list_devices, parse_devices
 from kvchat.backend.gpu.installed import InstalledEngine, record_engine
 from kvchat.backend.settings import EngineSettings
 from tests.support.chats import Session, tiny
@@ -92,6 +93,26 @@ def test_a_weak_gpu_is_used_only_when_asked_for(home, monkeypatch):
     assert commands(home, "installed")[0][0] == commands(home, gpu_layers=99)[0][0] == "vulkan"
 
 
+@needs_posix
+def test_the_memory_of_rpc_servers_counts_and_their_addresses_change_no_state(
+    home, monkeypatch, tmp_path
+):
+    program = tmp_path / "llama-server"
+    program.write_text(
+        '#!/bin/sh\necho "  MTL0: Apple M2 (1500 MiB, 1500 MiB free)"\n'
+        '[ "$1" = --rpc ] && echo "  RPC0: $2 (8192 MiB, 8192 MiB free)"\n'
+    )
+    program.chmod(0o700)
+    monkeypatch.setattr(launch, "_ram_bytes", lambda: 2 * GIB)
+    remote = ("--rpc", "intel-box:50052")
+    ((_, alone),) = commands(home, str(program))
+    ((_, split),) = commands(home, str(program), extra_args=remote)
+    assert int(value(alone, "--ctx-size")) < int(value(split, "--ctx-size")) == 32_768
+    used = devices_in_use(list_devices(program, {}, remote), remote)
+    assert [device.id for device in used] == ["RPC0", "MTL0"]
+    assert arguments_digest(remote) == arguments_digest([])
+
+
 def test_it_says_when_the_engine_leaves_layers_on_the_cpu(home, monkeypatch):
     use_vulkan(home, monkeypatch)
     monkeypatch.setenv("KVCHAT_ENGINE_EXTRA_ARGS", "--no-warmup")
@@ -109,6 +130,11 @@ def test_layers_whose_experts_stay_in_ram_do_not_count_as_held():
     trial = "fit:   - CUDA0 (RTX 4060): 49 layers ({} overflowing),   6900 MiB used\n"
     log = trial.format(48) + trial.format(31) + "load_tensors: offloaded 49/49 layers to GPU\n"
     assert layers_in(log) == (18, 49)
+    spec = SimpleNamespace(target=LocalTarget(None, EngineSettings()))
+    card = parse_devices("  CUDA0: RTX 4060 (8000 MiB, 8000 MiB free)")
+    on_card = launch.Launch("cuda", [], devices=card)
+    notice = launch.partial_offload_notice(spec, on_card, f"using device CUDA0\n{log}", 32_768)
+    assert notice == "Every layer is on the GPU, but 31 of them keep their experts in RAM."
 
 
 @needs_posix

@@ -162,6 +162,14 @@ def test_each_back_end_is_the_others_fallback(home, fault, monkeypatch, name, in
     assert install_engine(home).backend == installed and len(folders(home)) == 1
 
 
+def test_an_engine_that_lists_only_a_weak_gpu_says_that_the_cpu_stays_in_use(home, fault):
+    fault("vulkan lists Vulkan0: Intel(R) UHD Graphics 770")
+    events = []
+    install_engine(home, "vulkan", events.append)
+    (notice,) = [event.text for event in events if isinstance(event, Notice)]
+    assert "UHD Graphics 770" in notice and "goes on with the CPU" in notice
+
+
 @pytest.mark.parametrize(
     "record", [b"", b"[]", b'{"server": "/gone", "backend": "cuda", "version": 1}']
 )
