@@ -194,7 +194,7 @@ GROUPS: dict[str, list[Command]] = {
     ],
     "Cache": [
         Command("stats", "", "Plot what each turn reused and how long it took", reports.stats),
-        Command("cache", "", "Show the checkpoints' size and what they saved", reports.cache),
+        Command("cache", "", "Show the cache's size by chat, and what it saved", reports.cache),
         Command(
             "replay",
             "[MODEL]",
