@@ -35,6 +35,9 @@ Key: {shown}
   supports_schema: true
   vision: true
 
+# The anthropic SDK
+client = anthropic.Anthropic(base_url="{url.removesuffix("/v1")}", api_key={in_python})
+
 # The openai SDK
 client = openai.OpenAI(base_url="{url}", api_key={in_python})
 """
