@@ -19,8 +19,10 @@ class ClientBehaviour:
         given = answered.messages[-1] if answered else None
         back = next((each for each in replies if given and each.tag == given.tag), None)
         if given is None or back is None:
-            is_dropped = not any(each.reasoning for each in replies)
-            return replace(self, drops_reasoning=is_dropped) if replies else self
+            # A reply that is to be continued may be the client's own words.
+            older = [each for each in replies if each is not history.messages[-1]]
+            is_dropped = not any(each.reasoning for each in older)
+            return replace(self, drops_reasoning=is_dropped) if older else self
         return ClientBehaviour(
             not back.reasoning if given.reasoning else self.drops_reasoning,
             back.text != given.text if given.text != given.text.strip() else self.trims_white_space,

@@ -22,6 +22,7 @@ class Defaults:
     day: date | None = None
     thinking: bool | None = None
     reasoning_effort: str | None = None
+    thinking_budget: int | None = None
     exact: bool = False
     seed: int | None = None
     max_tokens: int | None = None
@@ -42,6 +43,7 @@ class ServedModel:
     takes_grammars: bool = False
     calls_tools_under_schema: bool = True
     takes_roles_in_any_order: bool = True
+    ends_reasoning: bool = False
 
 
 class Errand(Enum):

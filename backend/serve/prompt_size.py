@@ -49,7 +49,7 @@ class PromptSizes:
             return
         try:
             # Measuring an image would wait for the engine, so this is the least that it needs.
-            tokens = _count(engine, _without_images(history))
+            tokens = self.count(_without_images(history))
         except EngineError:
             # The reply meets the same fault, and knows how to mend or explain it.
             return

@@ -60,6 +60,7 @@ class Server:
             engine.dialect.takes_grammars,
             engine.dialect.calls_tools_under_schema,
             engine.dialect.takes_roles_in_any_order,
+            engine.dialect.ends_reasoning,
         )
         # This examines the template, which the first request would otherwise wait for.
         empty = History((), PromptOptions(date.today(), layout=Layout.AS_SENT))

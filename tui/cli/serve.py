@@ -88,6 +88,7 @@ def request_parser(settings: ChatSettings) -> "Parser":
         day=date.fromisoformat(settings.date) if settings.date else None,
         thinking=settings.thinking,
         reasoning_effort=settings.reasoning_effort,
+        thinking_budget=settings.thinking_budget,
         exact=bool(settings.exact),
         seed=settings.seed,
         max_tokens=settings.max_tokens,

@@ -104,7 +104,6 @@ class ToolChoice(ClosedFields):
 
 
 class MessageThinking(Thinking):
-    budget_tokens: int | None = Field(None, ge=0)
     # The whole reasoning is always given, since the client must send it back.
     display: str | None = None
 
@@ -160,7 +159,9 @@ class AnthropicMessages:
         messages = _MessageReader(parser, offer).read(body)
         if messages and messages[-1].calls:
             raise refusal("messages", "ends in tool calls, which need results.")
-        if body.thinking and body.thinking.budget_tokens is not None:
+        if body.thinking and body.thinking.budget_tokens is not None and not model.ends_reasoning:
+            # This protocol demands a budget with `enabled`, so a client could not leave it out.
+            body.thinking.budget_tokens = None
             left_out.append("thinking.budget_tokens")
         request = chat_request(body, messages, offer, parser, model, left_out)
         return request, MessageWriter(model.name, body.shows_reasoning)

@@ -94,7 +94,9 @@ def chat_request(
         if tool.is_strict and tool.parameters
     }
     ignored = tuple(dict.fromkeys((*request.ignored, *left_out)))
-    return replace(request, strict_tools=strict_tools, ignored=ignored)
+    budget = body.wanted_budget(parser.defaults, model)
+    sampling = replace(request.sampling, thinking_budget=budget)
+    return replace(request, sampling=sampling, strict_tools=strict_tools, ignored=ignored)
 
 
 def joined(contents: Iterable[Content]) -> list[Part]:

@@ -349,9 +349,11 @@ class ResponseWriter(BlockWriter):
 
     def failure(self, error: ApiError) -> str:
         code = error.code or ("invalid_prompt" if error.status < 500 else "server_error")
-        failed: Json = {"status": "failed", "error": {"code": code, "message": error.message}}
-        response = self._head | self._repeated | failed
-        return self.written([{"type": "response.failed", "response": response}])
+        cause: Json = {"code": code, "message": error.message}
+        response = self._head | self._repeated | {"status": "failed", "error": cause}
+        # The SDK raises an error only for the first of these events, and Codex reads the second.
+        raised: Json = {"type": "error", **cause, "param": error.param, **error_body(error)}
+        return self.written([raised, {"type": "response.failed", "response": response}])
 
     def written(self, events: list[Json]) -> str:
         return super().written([e | {"sequence_number": next(self._sequence)} for e in events])
@@ -392,7 +394,7 @@ def _part(block: Block) -> Json:
 
 
 def _usage(outcome: Outcome) -> Json | None:
-    """Codex needs a number in every field. The engine does not count reasoning by itself."""
+    """Codex needs a number in every field, so a count that a server does not give is 0."""
     prompt, generated = outcome.counts.prompt_tokens, outcome.completion_tokens
     if prompt is None or generated is None:
         return None
@@ -401,6 +403,6 @@ def _usage(outcome: Outcome) -> Json | None:
         "input_tokens": prompt,
         "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
         "output_tokens": generated,
-        "output_tokens_details": {"reasoning_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": outcome.reasoning_tokens},
         "total_tokens": prompt + generated,
     }

@@ -1,11 +1,15 @@
-"""The many ways in which a chat completion asks for more or less reasoning."""
+"""The many ways in which a request asks for more or less reasoning."""
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from kvchat.backend.serve.fields import ClosedFields, Fields, Unsupported
-from kvchat.backend.serve.parsing import Defaults
+from pydantic import Field
+
+from kvchat.backend.serve.fields import ClosedFields, Fields, Unsupported, refusal
+from kvchat.backend.serve.parsing import Defaults, ServedModel
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "auto", "default", ""]
+# The most tokens of reasoning. -1 asks for no limit.
+_Budget = Annotated[int, Field(ge=-1, lt=2**31)]
 # Templates know three levels.
 _LEVELS: dict[Effort | None, str] = {
     "minimal": "low",
@@ -23,6 +27,7 @@ class Reasoning(ClosedFields):
     effort: Effort | None = None
     enabled: bool | None = None
     exclude: bool | None = None
+    max_tokens: _Budget | None = None
     # The whole reasoning is given, so no summary is needed.
     summary: str | None = None
 
@@ -31,6 +36,7 @@ class Thinking(ClosedFields):
     """The form of Anthropic and DeepSeek."""
 
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: _Budget | None = None
 
 
 class TemplateArguments(Fields):
@@ -56,6 +62,10 @@ class ThinkingFields(Fields):
     think: bool | Effort | None = None
     include_reasoning: bool | None = None
     chat_template_kwargs: TemplateArguments | None = None
+    # The first two are llama.cpp's names, and the third is vLLM's.
+    thinking_budget_tokens: _Budget | None = None
+    reasoning_budget_tokens: _Budget | None = None
+    thinking_token_budget: _Budget | None = None
 
     @property
     def shows_reasoning(self) -> bool:
@@ -77,6 +87,23 @@ class ThinkingFields(Fields):
 
     def wanted_effort(self, defaults: Defaults) -> str | None:
         return _LEVELS.get(self._effort, defaults.reasoning_effort)
+
+    def wanted_budget(self, defaults: Defaults, model: ServedModel) -> int | None:
+        """The most tokens of reasoning. Raises ApiError if the model cannot be held to that."""
+        thinking = self.thinking if isinstance(self.thinking, Thinking) else None
+        budgets = {
+            "thinking.budget_tokens": thinking.budget_tokens if thinking else None,
+            "reasoning.max_tokens": self.reasoning.max_tokens if self.reasoning else None,
+            "thinking_budget_tokens": self.thinking_budget_tokens,
+            "reasoning_budget_tokens": self.reasoning_budget_tokens,
+            "thinking_token_budget": self.thinking_token_budget,
+        }
+        for field, budget in budgets.items():
+            if budget is not None and budget >= 0:
+                if not model.ends_reasoning:
+                    raise refusal(field, "needs llama.cpp, and this model is on another server.")
+                return budget
+        return defaults.thinking_budget
 
     @property
     def _switch(self) -> bool | None:

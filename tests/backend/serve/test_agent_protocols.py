@@ -14,6 +14,7 @@ from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve import app
 from kvchat.backend.serve.access import parse_origin
 from kvchat.backend.serve.checked_reply import generate_checked
+from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.client_hints import client_hints
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.parsing import ClientHints, Errand, ServedModel
@@ -92,11 +93,15 @@ def test_what_agents_always_send_is_left_out_and_named_once(served, model):
     heard = []
     served.listener = heard.append
     search = {"type": "web_search_20250305", "name": "web_search"}
+    unusable = {"context_management": {"edits": [{}]}}
+    unusable["thinking"] = {"type": "enabled", "budget_tokens": 1024}
     for _ in range(2):
-        served.post(MESSAGES, **HELLO, tools=[search, LOOK], context_management={"edits": [{}]})
+        served.post(MESSAGES, **HELLO, tools=[search, LOOK], **unusable)
     served.post(RESPONSES, input="Hello", tools=[FUNCTION, {"type": "web_search"}], store=False)
-    first, second = (event.text for event in heard if isinstance(event, Notice))
-    assert "context_management" in first and "web_search" in first and "store" in second
+    notices = (event.text for event in heard if isinstance(event, Notice))
+    first, second = (text for text in notices if "ignored" in text)
+    assert all(name in first for name in ("context_management", "web_search", "budget_tokens"))
+    assert "store" in second
     for sent in model.requests:
         assert [tool["function"]["name"] for tool in sent["tools"]] == ["look"]
 
@@ -147,6 +152,9 @@ def test_a_call_that_cannot_be_read_is_an_error_and_is_never_closed(served, mode
         text = served.http.post(path, json=body | {"stream": True}).text
         assert "could not be read" in text.strip().splitlines()[-1]
         assert not any(end in text for end in ("block_stop", "item.done", 'reason": "'))
+    model.say(*calls(("look", '{"city": "Os')))
+    with pytest.raises(openai.APIError, match="could not be read"):
+        list(served.openai().responses.create(model="m", stream=True, **WITH_A_TOOL[RESPONSES]))
 
 
 def test_a_streamed_call_that_the_engine_then_drops_is_an_error():
@@ -194,6 +202,14 @@ def test_a_reminder_beside_a_result_does_not_end_the_tool_turn_but_the_users_wor
 
     assert roles("<system-reminder>Be brief.</system-reminder>") == ["user", "assistant", "tool"]
     assert roles("Stop that.") == ["user", "assistant", "tool", "user"]
+
+
+def test_a_reply_that_the_client_has_begun_does_not_show_that_it_drops_reasoning():
+    def drops(*more):
+        history = parsed(messages=[*HELLO["messages"], message("assistant", "Well"), *more]).history
+        return ClientBehaviour().after_seeing(None, history).drops_reasoning
+
+    assert not drops() and drops(message("user", "Go on"))
 
 
 def test_what_a_client_says_about_itself():

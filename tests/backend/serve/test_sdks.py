@@ -8,9 +8,11 @@ import anthropic
 import openai
 import pytest
 
+from kvchat.backend.engine.state import stop_engine
 from kvchat.backend.events import Delta, Waiting
+from kvchat.backend.serve import app
 from tests.support.chats import FEW, tiny, words
-from tests.support.puppet import OPENING, call, puppet_model, tool_template
+from tests.support.puppet import ANSWER, OPENING, call, pondering_model, puppet_model, tool_template
 from tests.support.serving import Served, message
 
 THOUGHT = "('<think>' + m.reasoning_content + '</think>' if m.reasoning_content else '')"
@@ -41,6 +43,25 @@ def test_both_sdks_on_one_engine(home, subtests):
         for check in CHECKS:
             with subtests.test(check.__name__):
                 check(served)
+
+
+def test_budgets_for_reasoning_and_an_overflow_after_the_engine_has_stopped(home, monkeypatch):
+    settings = tiny(model=str(pondering_model()), max_tokens=99, thinking_budget=7, temperature=0)
+    with Served(home, settings) as served:
+        thinking = {"type": "enabled", "budget_tokens": 3}
+        asked = {"model": "any", "max_tokens": 99, "messages": [message("user", "Why?")]}
+        thought, text = served.anthropic().messages.create(thinking=thinking, **asked).content
+        assert (thought.thinking.count("Hmm"), text.text) == (3, ANSWER)
+        reply = served.openai().responses.create(model="any", input="Why?")
+        assert (reply.output[0].content[0].text.count("Hmm"), reply.output_text) == (7, ANSWER)
+        assert 7 <= reply.usage.output_tokens_details.reasoning_tokens < reply.usage.output_tokens
+
+        served.backend.finish_saves()
+        stop_engine(home)
+        # Loading a model takes longer than a stream's status is otherwise held back.
+        monkeypatch.setattr(app, "KEEP_ALIVE_SECONDS", 0.01)
+        with pytest.raises(openai.BadRequestError, match="exceeds the available context"):
+            served.openai().responses.create(model="any", input=words(9000), stream=True)
 
 
 def messages_stream_a_call_and_go_on_from_its_result(served):
