@@ -201,7 +201,8 @@ def _joined(lines: list[dict[str, Any]], name: str, kind: Kind) -> str:
             raise InputError(f"{name} is locked with DRM.", "Attach an unlocked copy.")
         if error.startswith("RecursionError"):
             raise InputError(f"{name} is nested too deeply to read.", _NEXT_STEP)
-        raise InputError(f"{name} is a damaged {kind.name}.", "Save or download it again.")
+        source = " For its source, attach FILE:1-" if kind.has_source else ""
+        raise InputError(f"{name} is a damaged {kind.name}.", f"Save or download it again.{source}")
     text = "\n\n".join(filter(None, (_trimmed(line["text"]) for line in lines)))
     if not text and kind is HTML:
         hint = "Scripts are not run. For a file's source, attach FILE:1-"

@@ -21,6 +21,8 @@ Pattern = tuple[str, ...]
 IGNORED, SECRET, LINK = "ignored", "likely secret", "link"
 _VERSION_CONTROL = {".git", ".hg", ".svn", ".jj"}
 _GENERATED = {"node_modules", "__pycache__", ".venv", ".ds_store"}
+# Office marks an open document with such a file, and macOS keeps metadata in one.
+_COMPANION_PREFIXES = ("~$", ".~lock.", "._")
 _NAMES_SHOWN = 3
 
 
@@ -105,6 +107,7 @@ class FolderRule:
         if (
             name in _VERSION_CONTROL
             or name in _GENERATED
+            or name.startswith(_COMPANION_PREFIXES)
             or self._ignore_files.ignores(path, is_folder)
         ):
             return IGNORED

@@ -32,11 +32,11 @@ def relationships(kind, *targets):
     return f'<Relationships xmlns="{namespace}">{items}</Relationships>'
 
 
-def workbook():
+def workbook(cost="<c><v>35</v></c>", styles=None):
     def text(word):
         return f'<c t="inlineStr"><is><t>{word}</t></is></c>'
 
-    rows = f"<row>{text('Part')}{text('Cost')}</row><row>{text('Hinge')}<c><v>35</v></c></row>"
+    rows = f"<row>{text('Part')}{text('Cost')}</row><row>{text('Hinge')}{cost}</row>"
     rows += f'<row hidden="1">{text("Old")}</row><row>{text("All")}<c><f>B2*2</f></c></row>'
     sheets = '<sheet name="A" r:id="r0"/><sheet name="B" r:id="r1" state="hidden"/>'
     sheet = f'<worksheet xmlns="{SHEETS}"><sheetData>{rows}</sheetData></worksheet>'
@@ -47,6 +47,7 @@ def workbook():
             "xl/_rels/workbook.xml.rels": relationships("worksheet", "a.xml", "b.xml"),
             "xl/a.xml": sheet,
             "xl/b.xml": sheet,
+            **({"xl/styles.xml": styles} if styles else {}),
         }
     )
 
@@ -216,3 +217,61 @@ def test_a_tall_screenshot_becomes_tiles_that_lose_no_row(tmp_path):
         assert shown.width == 300
         rows |= {shown.getpixel((0, y)) for y in range(shown.height)}
     assert len(rows) == 4000 and material.facts == ["3 tiles of 300 × 1376"]
+
+
+def test_a_page_keeps_its_bars_list_labels_and_form_values():
+    page = "<table><tr><th>a<th>b<tr><td>1|2<td>3</table><ol type=I start=4><li>x<li value=9>y</ol>"
+    page += "<ol reversed><li>p<li>q</ol><ol type=a start=27><li>r</ol><svg><text>7</text></svg>"
+    page += "<p>1 <img> 2<input value=42><input type=password value=no><input type=checkbox checked>"
+    page += "<select><option>S<option selected>M</select>"
+    text, left_out, _ = read_page(page.encode(), "utf-8")
+    assert " ".join(text.split()).endswith(
+        r"| 1\|2 | 3 | - IV. x - IX. y - 2. p - 1. q - aa. r 1 2 42 [x] M"
+    )
+    assert left_out == {"picture(s)": 2}
+
+
+def test_signs_that_are_not_stored_as_text(saved):
+    def field(data):
+        start = f'<w:fldChar w:fldCharType="begin"><w:ffData>{data}</w:ffData></w:fldChar>'
+        return f'{start}</w:r><w:r><w:fldChar w:fldCharType="end"/>'
+
+    entries = '<w:listEntry w:val="S"/><w:listEntry w:val="M"/>'
+    runs = [
+        '<w:t>3</w:t><w:noBreakHyphen/><w:t>4</w:t><w:sym w:font="Symbol" w:char="F0B1"/>',
+        '<w:rPr><w:rFonts w:ascii="Symbol"/></w:rPr><w:t>m</w:t>',
+        field('<w:checkBox><w:default w:val="0"/><w:checked/></w:checkBox>'),
+        field('<w:checkBox><w:default w:val="0"/></w:checkBox>'),
+        field(f'<w:ddList><w:result w:val="1"/>{entries}</w:ddList>'),
+    ]
+    file = word_file(f"<w:p>{''.join(f'<w:r>{run}</w:r>' for run in runs)}</w:p>")
+    assert read_office(saved(file), "docx").text == "3-4±μ[x][ ]M"
+    rtf = rb"{\rtf1\ansi{\fonttbl{\f0 Arial;}{\f1\fcharset2{\*\panose 05}Symbol;}}"
+    rtf += rb"{\f1 m}g {\f1\u-3987\'6d\'b1\f0 m} "
+    rtf += rb'{\field{\*\fldinst SYMBOL 179 \\f "Symbol" \\s 10}{\fldrslt\f1\fs20}}2'
+    text, left_out, _ = read_office(saved(rtf), "rtf")
+    assert text == "μg μ±m ≥2" and +left_out == {"ending that is cut off": 1}
+
+
+@pytest.mark.parametrize(
+    ("format", "shown"),
+    [
+        ("0.0;[Red]0.0", "-35.0"),
+        ("0;[Red]-0", "-35"),
+        ("0;[Red](0)", "(35)"),
+        ("0;[Red]0;0", "-35"),
+    ],
+)
+def test_a_negative_number_that_only_its_colour_marks_keeps_its_sign(saved, format, shown):
+    styles = f'<numFmts><numFmt numFmtId="164" formatCode="{format}"/></numFmts>'
+    styles += '<cellXfs><xf numFmtId="164"/></cellXfs>'
+    file = workbook(
+        '<c s="0"><v>-35</v></c>', f'<styleSheet xmlns="{SHEETS}">{styles}</styleSheet>'
+    )
+    assert f"| Hinge | {shown} |" in read_office(saved(file), "xlsx").text
+
+
+def test_a_folder_leaves_out_the_companions_of_documents(tmp_path):
+    files = dict.fromkeys(["d/a.txt", "d/~$a.docx", "d/._a.pdf", "d/.~lock.a.odt#"], "Ann")
+    material = read_material(write_files(tmp_path, files) / "d")
+    assert [each.reason for each in material.left_out] == ["ignored"] * 3

@@ -1,7 +1,7 @@
 """Writes out as plain text what anydoc would drop from an OpenDocument file, or run together."""
 
 from kvchat.sessions.attachments.readers.package import Element, Package, attribute, count
-from kvchat.sessions.attachments.readers.piece import PICTURES, comment_mark
+from kvchat.sessions.attachments.readers.piece import MISSING_RESULTS, PICTURES, comment_mark
 
 
 def rewrite(package: Package) -> None:
@@ -22,6 +22,11 @@ def rewrite(package: Package) -> None:
             else:
                 package.appended.append(mark)
         package.left_out[PICTURES] += count(root, "image")
+        package.left_out["embedded object(s)"] += count(root, "object-ole")
+        package.left_out[MISSING_RESULTS] += sum(
+            bool(attribute(cell, "formula")) and not (len(cell) or attribute(cell, "value-type"))
+            for cell in root.iter("{*}table-cell")
+        )
         is_text = root.find("{*}body/{*}text") is not None
     # A spreadsheet's header holds only its name and a page number.
     for kind in ("Header", "Footer") if is_text else ():

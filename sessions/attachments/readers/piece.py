@@ -13,6 +13,7 @@ class Piece(NamedTuple):
 
 
 PICTURES = "picture(s)"
+MISSING_RESULTS = "formula result(s) that the file does not hold"
 
 
 def comment_mark(author: str | None, text: str) -> str:
