@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 from kvchat.sessions.attachments.sources import Address, Folder, Source, find_source, source_name
 
-_MENTION = re.compile(r'(?<![^\s(\]])@(?:"([^"\n]+)"|(\S+))')
+# Where a backslash does not separate folders, it can keep a space within a name.
+_BARE_NAME = r"(?:\\ |\S)+" if os.sep == "/" else r"\S+"
+_MENTION = re.compile(rf"""(?<![^\s(\]])@(?:("[^"\n]+"|'[^'\n]+'(?!\w))|({_BARE_NAME}))""")
 _CODE = re.compile(r"^```.*?(?:^```|\Z)|`[^`\n]+`", re.DOTALL | re.MULTILINE)
 # A slash or a file's ending, but not a call such as @app.route("/").
 _LIKE_A_PATH = re.compile(r"[^(]*(?:[/\\][^(]*|\.[A-Za-z*][\w*]{0,7}(?::[\d-]+)?)|\*+")
@@ -22,14 +24,16 @@ class Mentions(NamedTuple):
 
 
 def mention(path: str) -> str:
-    return f'@"{path}"' if " " in path else f"@{path}"
+    if not re.search(r"\s", path):
+        return f"@{path}"
+    return f"@'{path}'" if '"' in path else f'@"{path}"'
 
 
 def unquoted(typed: str) -> str:
-    """A path as people type or drop it: in quotes, or with escaped spaces."""
+    """A path as people type or drop it: in quotes, or with a backslash before spaces and signs."""
     if len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "\"'":
         typed = typed[1:-1]
-    return typed.replace("\\ ", " ") if os.sep == "/" and not os.path.lexists(typed) else typed
+    return _unescaped(typed)
 
 
 def expand_path(typed: str) -> Path:
@@ -83,7 +87,14 @@ def absolute_name(source: Source) -> str:
 
 
 def _name(quoted: str, bare: str) -> str:
-    return quoted or (bare if os.path.lexists(bare) else _without_punctuation(bare))
+    if quoted:
+        return quoted[1:-1]
+    name = _unescaped(bare)
+    return name if os.path.lexists(name) else _without_punctuation(name)
+
+
+def _unescaped(name: str) -> str:
+    return re.sub(r"\\(\W)", r"\1", name) if os.sep == "/" and not os.path.lexists(name) else name
 
 
 def _without_punctuation(word: str) -> str:

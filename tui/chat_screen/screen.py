@@ -62,6 +62,7 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.editor = Editor(
             self._send_unless_pasted, lambda before: suggest(self.controller, before)
         )
+        self.editor.as_mentions = _dropped_files
         # What was sent before the chat had loaded.
         self.sent_early: list[str] = []
         # The text of each typed command that waits for the database, to be printed on quitting.
@@ -228,7 +229,8 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         self.transcript.follow()
 
     def on_paste(self, event: Paste) -> None:
-        self.action_write(self.editor.pastes.take(event.text))
+        self.focus_editor()
+        self.editor.take_paste(event.text)
 
     def on_transcript_stepped(self, event: Transcript.Stepped) -> None:
         if self.controller:
@@ -365,3 +367,10 @@ def _is_edited_message(controller: ChatController, shown: str) -> bool:
     """Whether this is an edit of a message that starts with a slash, and so not a command."""
     editing = controller.chat.draft.editing
     return editing is not None and editing.text.split()[:1] == shown.split()[:1]
+
+
+def _dropped_files(pasted: str, before: str) -> str | None:
+    # The code that tells files apart is left out of the app's start.
+    from kvchat.tui.chat.drops import as_mentions
+
+    return as_mentions(pasted, before)

@@ -32,6 +32,8 @@ class Editor(TextArea):
         super().__init__(compact=True, highlight_cursor_line=False)
         self.cursor_blink = False
         self.earlier: Callable[[], Sequence[str]] = tuple
+        # Given a paste and the text before it, the mentions of the files that it names, if any.
+        self.as_mentions: Callable[[str, str], str | None] = lambda pasted, before: None
         self._send = send
         self._suggest = suggest
         # Messages and commands entered here, the latest first.
@@ -93,7 +95,16 @@ class Editor(TextArea):
     def on_paste(self, event: events.Paste) -> None:
         event.stop()
         event.prevent_default()
-        self.type(self.pastes.take(event.text))
+        self.take_paste(event.text)
+
+    def take_paste(self, text: str) -> None:
+        """Dropped files become @mentions, in a step of their own that undo takes back."""
+        start = min(self.selection)
+        mentions = self.as_mentions(text, self.get_text_range((0, 0), start))
+        self.type(self.pastes.take(text))
+        if mentions:
+            self.history.checkpoint()
+            self.replace(mentions, start, self.cursor_location, maintain_selection_offset=False)
         self.close_menu()
 
     def type(self, text: str) -> None:
