@@ -1,5 +1,6 @@
-"""Attachments: a second question about a folder, and many files."""
+"""Attachments: a second question about a folder or about each of its files, and many files."""
 
+import json
 import time
 from statistics import median
 
@@ -9,6 +10,7 @@ from kvchat.sessions.workspace import Workspace
 from tests.bench.harness import fresh_home, ms, question
 from tests.bench.report import at_most
 from tests.support.chats import FEW, words
+from tests.support.cli import run as run_kvchat
 from tests.support.cli import run_json, tiny_flags
 from tests.support.documents import write_files
 
@@ -18,6 +20,7 @@ REPEATS = 3
 def run():
     with fresh_home() as home:
         yield second_question(home)
+        yield second_question_about_each(home)
         yield many_files(home)
 
 
@@ -38,6 +41,26 @@ def second_question(home):
     what = "Tokens read beyond a second question about a folder, after a restart, hybrid"
     detail = f"{read} against {alone} for the question alone; {first['prompt_tokens']:,} at first"
     return at_most(what, read - alone, FEW, detail)
+
+
+def second_question_about_each(home):
+    def tokens_read(text):
+        lines = run_kvchat("ask", "--each", folder, text, "--json", *flags).stdout.splitlines()
+        return [each["prompt_tokens"] - each["reused_tokens"] for each in map(json.loads, lines)]
+
+    # The lengths differ, and the first files are too short for a checkpoint in a chat.
+    files = {f"file{n:02}.txt": words(1 + n * n * 2, 100 + n) for n in range(20)}
+    folder, flags = write_files(home.data / "pile", files), tiny_flags(max_tokens=2)
+    first = tokens_read(question(4))
+    stop_engine(home)
+    second = tokens_read(question(5))
+    alone = run_json("ask", question(5), "--no-save", *flags)
+    alone = alone["prompt_tokens"] - alone["reused_tokens"]
+    what = "Most tokens read for a file beyond a second `--each` question, after a restart, hybrid"
+    detail = f"{max(second)} against {alone} in an empty chat; {len(second)} files took "
+    return at_most(
+        what, max(second) - alone, FEW, f"{detail}{sum(second):,}, and {sum(first):,} at first"
+    )
 
 
 def many_files(home):
