@@ -38,6 +38,8 @@ class Coverage:
     speed: EngineSpeed = field(default_factory=EngineSpeed)
     # The states for retrying a message, by that message's tag.
     retries: dict[str, BoundaryRecord] = field(default_factory=dict)
+    # The states at the end of a message's attachments, by that message's tag.
+    attachments: dict[str, BoundaryRecord] = field(default_factory=dict)
 
     def has_retry_state(self, message_tag: str) -> bool:
         record = self.retries.get(message_tag)
@@ -75,7 +77,8 @@ def coverage(
     prompt_digest = adapted(index, signature, history).prompt_digest
     found = index.of_owner(namespace, policy.owner, prompt_digest)
     retries = index.of_owner(namespace, policy.owner, prompt_digest, BoundaryKind.RETRY)
-    return Coverage(found, namespace.can_cut_back, index.speed(namespace), retries)
+    attachments = index.of_owner(namespace, policy.owner, prompt_digest, BoundaryKind.ATTACHMENTS)
+    return Coverage(found, namespace.can_cut_back, index.speed(namespace), retries, attachments)
 
 
 def unpacking_ahead(

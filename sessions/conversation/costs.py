@@ -1,6 +1,7 @@
 """What going on from each message would have the engine read again, and what shortening takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvchat.backend.prompt.history import ROOT_TAG
@@ -66,7 +67,22 @@ class Costs:
     def of_branches(self) -> dict[str, BranchCost]:
         """For each message, the cost of branching at it. Empty if no engine has saved here."""
         costs = self._of_boundaries() if self._is_known else {}
-        return {m.id: costs[tag] for m in self._tree if (tag := branch_tag(m)) in costs}
+        branches = {m.id: costs[tag] for m in self._tree if (tag := branch_tag(m)) in costs}
+        return branches | dict(self._with_attachments(branches))
+
+    def _with_attachments(self, costs: dict[str, BranchCost]) -> Iterator[tuple[str, BranchCost]]:
+        """An edit keeps its attachments, which are read again unless a state holds them."""
+        coverage = self._coverage
+        covered = _covered(self._tree, coverage) if coverage.can_cut_back else set()
+        for message in self._tree:
+            if not (message.role == "user" and message.attachments and message.id in costs):
+                continue
+            state, before = coverage.attachments.get(message.id), costs[message.id]
+            if message.id in covered or (state and state.saved):
+                yield message.id, BranchCost(0, 0.0)
+            else:
+                attached = estimate_message(replace(message, text=""))
+                yield message.id, _cost(before.tokens + attached, coverage, estimated=True)
 
     def of_shortening(
         self, end: str | None, context_size: int | None, prompt_tokens: int | None, steered: bool

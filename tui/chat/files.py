@@ -98,7 +98,7 @@ class PendingMaterial:
         total = sum(cost.tokens for cost in self._costs.values() if isinstance(cost, _Cost))
         if room is not None and total > max(room, 0):
             problem = f"{total:,} tokens, and the context has room for {max(room, 0):,}"
-            lines.insert(0, [(f"Too long: {problem}", "warning")])
+            lines.insert(0, [(f"Too long: {problem}", "warning"), (" · send to choose", "muted")])
         return lines
 
     def _measure(self, item: Pending, count: Counter, only_changes: OnlyChanges) -> _Cost:

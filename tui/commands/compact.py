@@ -3,13 +3,16 @@
 from functools import partial
 from typing import TYPE_CHECKING, cast
 
+from kvchat.backend.errors import ContextOverflow, KvchatError
 from kvchat.sessions.errors import InputError
 from kvchat.tui.chat.controller import ChatController
+from kvchat.tui.commands.oversize import take_files_off
 from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.conversation.costs import ShorteningCost
+    from kvchat.sessions.conversation.excess import Excess
     from kvchat.sessions.conversation.model_chat import Recovery
 
 _OPTIONS = [
@@ -18,6 +21,8 @@ _OPTIONS = [
     ("edit", "Edit my message"),
 ]
 _KEPT = "Either way, every message stays in /tree."
+_TAKE_OFF = ("files", "Take files off my message")
+_FILES_ADVICE = "/retry offers the choices again. /edit can also take files off."
 
 
 def compact(controller: ChatController, instructions: str) -> None:
@@ -43,15 +48,33 @@ def compact(controller: ChatController, instructions: str) -> None:
 
 def offer_to_shorten(controller: ChatController) -> None:
     """Ask how to fit a chat that has outgrown the context."""
-    from kvchat.sessions.conversation.costs import suggested_way
+    from kvchat.sessions.conversation.excess import excess_of
 
-    chat, conversation = controller.chat, controller.conversation
+    chat, leaf = controller.chat, controller.conversation.leaf
     overflow, chat.overflow = chat.overflow, None
     if overflow is None:
         return
 
+    def counted(excess: "Excess | None") -> None:
+        if controller.chat is chat and not chat.busy and chat.conversation.leaf == leaf:
+            _offer(controller, overflow, excess)
+
+    if leaf and leaf.attachments:
+        controller.look_up(partial(excess_of, chat.conversation, overflow), counted)
+    else:
+        _offer(controller, overflow, None)
+
+
+def _offer(controller: ChatController, overflow: ContextOverflow, excess: "Excess | None") -> None:
+    """Only the ways that can work. `excess` is None if the last message has no attachments."""
+    from kvchat.sessions.conversation.costs import suggested_way
+
+    chat, conversation = controller.chat, controller.conversation
+
     def chosen(way: str) -> None:
-        if way == "edit":
+        if excess and way == "files":
+            take_files_off(controller, excess)
+        elif way == "edit":
             chat.clear_errors()
             controller.composer.edit(controller.target("user"))
         else:
@@ -61,6 +84,14 @@ def offer_to_shorten(controller: ChatController) -> None:
     grow = []
     if larger := overflow.larger:
         grow = [("grow", f"Grow it to {larger.tokens:,} tokens · {larger.cost}")]
+    if excess and not excess.shortening_can_help:
+        chat.show_error(KvchatError(overflow.problem, _FILES_ADVICE))
+        if grow or excess.room == 0:
+            options = [*grow, _TAKE_OFF, *_OPTIONS[-1:]]
+            controller.choose("The context is full", overflow.problem, options, chosen)
+        else:
+            take_files_off(controller, excess)
+        return
     if len(conversation.context_path()) <= 1:
         controller.choose("The context is full", overflow.problem, [*grow, *_OPTIONS[-1:]], chosen)
         return
@@ -68,6 +99,7 @@ def offer_to_shorten(controller: ChatController) -> None:
     costs = _costs(conversation, size, overflow.prompt_tokens)
     body = f"{overflow.problem} Make room, and the reply follows. {_KEPT}"
     options, default = _with_costs(_OPTIONS, costs), suggested_way(costs) or "edit"
+    options += [_TAKE_OFF] if excess else []
     controller.choose("The context is full", body, [*grow, *options], chosen, default=default)
 
 

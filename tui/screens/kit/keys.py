@@ -54,6 +54,12 @@ TOOLS = [
     bind("space", "toggle_set", "tools.toggle", "Turn the set on or off", "on/off"),
     bind("enter", "choose", "tools.choose", "Give the chat the ticked sets", "apply"),
 ]
+OVERSIZE = [
+    bind("space", "toggle_row", "files.toggle", "Take the file or folder off, or back", "on/off"),
+    bind("ctrl+a", "toggle_all", "files.toggle_all", "Take all off, or back", "all"),
+    bind("ctrl+f", "fit", "files.fit", "Take off the largest until the rest fit", "drop largest"),
+    bind("enter", "choose", "files.choose", "Send the message with the ticked files", "send"),
+]
 STATS = [bind("tab", "next_miss", "stats.next_miss", "Jump to a turn that re-read", "next re-read")]
 CACHE = [bind("ctrl+x", "clear", "cache.clear", "Delete every checkpoint", "clear the cache")]
 TEXT = [
@@ -71,6 +77,7 @@ def screen_bindings() -> list[tuple[str, Binding]]:
         "/resume": CHATS,
         "/model": MODELS,
         "/tools": TOOLS,
+        "Files that do not fit": OVERSIZE,
         "/stats": STATS,
         "/cache": CACHE,
         "Text boxes": TEXT,
