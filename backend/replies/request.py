@@ -81,6 +81,8 @@ class Request:
     old_messages: int | None = None
     # Hears of the save after the reply, on that save's own thread.
     report_save: Report = ignore
+    # Whether nobody waits for it. It then ends, with Cancelled, as soon as it is in the way.
+    is_background: bool = False
 
     # The backend fills in the rest.
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvchat.backend.cache_policy import Keep
 from kvchat.backend.checkpoints.records import BoundaryKind
-from kvchat.backend.errors import ContextOverflow, LargerContext
+from kvchat.backend.errors import Cancelled, ContextOverflow, LargerContext
 from kvchat.backend.events import Reading, Restored, SaveState, Status
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.rendering import PromptRenderer
@@ -16,6 +16,7 @@ from kvchat.backend.replies.request import Request
 from kvchat.backend.replies.stream import request_body, stream_reply
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.plan import FRAMING_TOKENS, Action
+from kvchat.backend.slots.queue import Queue
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.tokens import NEGLIGIBLE
 from kvchat.backend.turns.execute import Chunks, Executor
@@ -28,10 +29,11 @@ _SLOW_RESTORE_BYTES = 256 * 2**20
 class Reply:
     """One attempt at a request, on one engine."""
 
-    def __init__(self, checkpoints: SlotCheckpoints, request: Request) -> None:
+    def __init__(self, checkpoints: SlotCheckpoints, request: Request, queue: Queue) -> None:
         """Tokenises the prompt, and raises ContextOverflow before any slot is taken."""
         self._checkpoints = checkpoints
         self._request = request
+        self._queue = queue
         self._engine = engine = checkpoints.engine
         history, renderer = request.history, PromptRenderer(engine, checkpoints.image_prompts)
         self._tokens = tokens = renderer.tokens(history)
@@ -189,10 +191,17 @@ class Reply:
     def _on_chunk(self, chunk: Chunk) -> None:
         if chunk.generated:
             self._resume_packing()
+        self._give_way()
+
+    def _give_way(self) -> None:
+        """End a background reply once a user waits, in this process or in another."""
+        if self._request.is_background and (self._request.cancel.asked or self._queue.has_user()):
+            raise Cancelled
 
     def before_step(self, step: Step) -> None:
         if isinstance(step, Begin | Prefill | Generate):
             self._request.cancel.check()
+            self._give_way()
         if isinstance(step, Begin):
             checkpoint = step.start.checkpoint
             if checkpoint and checkpoint.size > _SLOW_RESTORE_BYTES:

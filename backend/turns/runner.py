@@ -126,7 +126,7 @@ class TurnRunner:
                 written = len(outcome.text) + len(outcome.calls)
                 unpacking = self._unpacking_ahead(target, request.history, request.policy)
                 queueing = self._connector.queue_head(
-                    target, report, cancel, images, avoid_gpu=recovery.is_last_attempt
+                    target, report, cancel, images, request.is_background, recovery.is_last_attempt
                 )
                 try:
                     with unpacking, queueing as head:
@@ -153,7 +153,7 @@ class TurnRunner:
                 require_tool_support(engine)
             attempt = check_images(engine, with_defaults(replace(attempt, started=started), engine))
             if can_keep_states(engine, bool(request.history.images)):
-                reply = self._cached_reply(engine, attempt)
+                reply = self._cached_reply(head, attempt)
                 slot = head.take_slot(request.policy.owner, reply.need)
                 if context := reply.larger_context:
                     reply.save_older_text(slot)
@@ -182,12 +182,13 @@ class TurnRunner:
                 slot.release()
         return is_complete
 
-    def _cached_reply(self, engine: Engine, request: Request) -> Reply:
+    def _cached_reply(self, head: QueueHead, request: Request) -> Reply:
+        engine = head.engine
         note_engine(self._cache.boundary_index, engine)
         history = adapted(self._cache.boundary_index, engine.signature, request.history)
         request.outcome.conditions = conditions_of(engine, history, request.policy)
         checkpoints = SlotCheckpoints(self._cache, engine, request.policy)
-        return Reply(checkpoints, replace(request, history=history))
+        return Reply(checkpoints, replace(request, history=history), head.queue)
 
     def _after_earlier_work(self, target: Target, request: Request) -> Request:
         """End the saving of the last turn, and tell the request how long that took."""

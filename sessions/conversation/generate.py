@@ -89,6 +89,7 @@ def generate(
             tag,
             reply.outcome,
             old_messages=len(history.messages) if request.is_retry else None,
+            is_background=request.is_background,
         )
         backend.runner(request.policy.owner).reply(request.target, asked)
     except BaseException as error:

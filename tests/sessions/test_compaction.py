@@ -1,18 +1,21 @@
 """Making room: what is carried over, what is refused, and the summary that is ready in advance."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
-from kvchat.backend.engine.state import running_engine
+from kvchat.backend.engine.state import RunFolder, running_engine
 from kvchat.backend.errors import KvchatError
-from kvchat.backend.events import Notice, Status
+from kvchat.backend.events import Delta, Notice, Status
+from kvchat.backend.slots.queue import Queue
 from kvchat.sessions.chat.records import Attachment, new_id
+from kvchat.sessions.conversation import shortening
 from kvchat.sessions.conversation.editing import ACTIVE, new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from tests.support.chats import FEW, Session, assert_instant, tiny, words
-from tests.support.engines import evaluated_tokens
+from tests.support.engines import evaluated_tokens, wait_until
 from tests.support.puppet import SUMMARY, summarising_model
 from tests.support.scripted import ScriptedServer
 
@@ -153,3 +156,30 @@ def test_a_summary_is_ready_before_the_context_is_full(home):
         reply = say(5000)
         chat.prepare()
         assert chat.tree.prepared_summary(reply.id).parent_id == reply.id != early.parent_id
+
+
+def test_a_summary_that_is_being_written_gives_way_to_any_message(home, monkeypatch):
+    """The tiny model would write all 256 tokens. At the first of them, a message is sent."""
+    generate, written, sent = shortening.generate, [], []
+
+    def held_up(backend, request, listener, cancel):
+        def send_meanwhile(event):
+            if isinstance(event, Delta):
+                written.append(event)
+                if len(written) == 1:
+                    sent.append(pool.submit(sender.send, "Hello"))
+                    wait_until(lambda: cancel.asked or Queue(RunFolder(home.run).pool).has_user())
+
+        return generate(backend, request, send_meanwhile, cancel)
+
+    monkeypatch.setattr(shortening, "generate", held_up)
+    settings = tiny(ctx_size=2048)
+    with Session(home, settings) as session, Workspace(home) as other, ThreadPoolExecutor() as pool:
+        chat = session.chat
+        chat.send(words(1400))
+        chat.send(words(250, 1))
+        for sender in (other.new_chat(settings), chat):  # noqa: B007
+            written.clear()
+            chat.prepare()
+            assert_instant(sent.pop().result())
+            assert len(written) <= 2
