@@ -25,6 +25,8 @@ class AttachedFiles:
 
     def __init__(self, path_to: Callable[[str | None], list[Message]]) -> None:
         self._path_to = path_to
+        # The app looks for changes every second or so, nearly always on the same branch.
+        self._last_versions: tuple[list[Message], FileVersions] = ([], FileVersions(()))
 
     def last_update(self, end: str | None) -> str | None:
         """The id of the last message that changed which files the model has. It touches no file.
@@ -81,7 +83,14 @@ class AttachedFiles:
 
     def _versions(self, end: str | None, kept: Sequence[Attachment] = ()) -> FileVersions:
         # A diff is of no use for a file that shortening the chat took out of the context.
-        return FileVersions([*attached_on(context_path(self._path_to(end))), *kept])
+        messages = [each for each in context_path(self._path_to(end)) if each.attachments]
+        if kept:
+            return FileVersions([*attached_on(messages), *kept])
+        last_messages, versions = self._last_versions
+        if messages != last_messages:
+            versions = FileVersions(attached_on(messages))
+            self._last_versions = (messages, versions)
+        return versions
 
     @cached_property
     def _finder(self) -> "ChangeFinder":

@@ -5,11 +5,15 @@ import sys
 import time
 from contextlib import chdir
 from statistics import median
+from unittest.mock import patch
+
+from textual.events import Key
 
 from kvchat.backend.engine.state import stop_engine
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
+from kvchat.tui.cli.launch import _SWITCH_SECONDS
 from tests.bench.harness import fresh_home, ms, question
 from tests.bench.report import at_most
 from tests.support.chats import words
@@ -18,7 +22,7 @@ from tests.support.documents import write_files
 from tests.support.driver import running_app
 from tests.support.scripted import ScriptedServer
 
-FILES, KEYS = 2000, 60
+FILES, KEYS = 2000, 200
 
 
 def run():
@@ -33,7 +37,7 @@ def lines_of(number, count):
 
 
 def one_changed_line(home, folder):
-    files = {f"notes/file{n}.txt": lines_of(n, 40) for n in range(10)}
+    files = {f"notes/file{n}.txt": lines_of(n, 30) for n in range(10)}
     write_files(folder, {name: "".join(lines) for name, lines in files.items()})
     first = run_json("ask", "--attach", "notes", question(1), *tiny_flags())
     (lines := files["notes/file2.txt"])[20] = words(8, 9999) + "\n"
@@ -47,7 +51,7 @@ def one_changed_line(home, folder):
 
 def many_files(home, settings):
     files = {f"part{n // 20}/file{n}.txt": "".join(lines_of(n, 3)) for n in range(FILES)}
-    folder = write_files(home.data / "many", files)
+    folder = write_files(home.data / "many", files).resolve()
     with Workspace(home) as workspace:
         chat = workspace.new_chat(settings)
         # No context holds these files, so the reply is written by hand.
@@ -60,17 +64,29 @@ def many_files(home, settings):
             opened.append(str(arguments[0]))
 
     sys.addaudithook(audit)
-    idle, looking, looks = asyncio.run(type_keys(home, settings, chat.chat.id))
+    usual_interval = sys.getswitchinterval()
+    # Threads take turns as they do in a real launch.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        idle, looking, unasked = asyncio.run(type_keys(home, settings, chat.chat.id))
+    finally:
+        sys.setswitchinterval(usual_interval)
+    assert str(changed) in opened, "The hook must see the files that kvchat reads."
     unchanged = len(set(opened) - {str(changed)})
     what = "Unchanged files read while looking for changes among 2,000, after a restart"
-    yield at_most(what, unchanged, 0, f"{looks} looks read {len(set(opened))} file in all")
-    what = "Time to show a key while looking for changes among 2,000 files, against between looks"
+    yield at_most(what, unchanged, 0, f"{len(looking)} looks read {len(set(opened))} file in all")
+    what = "Looks that start during 5 s of typing"
+    yield at_most(what, unasked, 0, "one is otherwise due each second")
+    what = "Time to show a key that is typed just as a look starts, against between looks"
     detail = f"{ms(median(looking))} against {ms(median(idle))}; {ms(max(looking))} at worst"
     yield at_most(what, median(looking) / median(idle), 1.5, detail)
 
 
 async def type_keys(home, settings, chat_id):
-    """Seconds for each key that is typed between looks, and for each typed as a look starts."""
+    """Seconds for each key that is typed between looks, and for each typed as a look starts.
+
+    Also returns how many looks the app started by itself during steady typing.
+    """
     async with running_app(home, settings, chat_id) as app:
         await app.see("1 file changed")
         composer, times = app.screen.controller.composer, ([], [])
@@ -80,6 +96,21 @@ async def type_keys(home, settings, chat_id):
             began = time.monotonic()
             if number % 2:
                 watcher.look(app.chat, (), at_once=True)
-            await app.press("x")
+            await show_key(app)
             times[number % 2].append(time.monotonic() - began)
-        return *times, len(times[1])
+        await app.until(lambda: not watcher.is_looking)
+        with patch.object(watcher, "_find", wraps=watcher._find) as find:
+            for _ in range(50):
+                await show_key(app)
+                await asyncio.sleep(0.1)
+        return *times, find.call_count
+
+
+async def show_key(app):
+    """Pilot's own `press` waits until the process is idle, and so for the whole look."""
+    length, drawn = len(app.editor.text), asyncio.Event()
+    app.app.post_message(Key("x", "x"))
+    while len(app.editor.text) == length:
+        await asyncio.sleep(0.001)
+    app.editor.call_after_refresh(drawn.set)
+    await drawn.wait()

@@ -41,6 +41,8 @@ class ChangedFiles:
         # What the report is about: a chat, the last message of a branch with files, and a draft.
         self._subject: Hashable = None
         self._next_look = 0.0
+        # The draft's text when a look was last asked for.
+        self._typed = ""
 
     @property
     def has_changes(self) -> bool:
@@ -65,13 +67,15 @@ class ChangedFiles:
     def look(
         self, chat: ChatViewModel, attached: Sequence[Attachment], at_once: bool = False
     ) -> None:
-        """Start a look, unless one is running or, without `at_once`, has only just ended."""
+        """Start a look, unless one is running. Without `at_once`, it waits until it is due.
+
+        A look shares the interpreter with the editor, so none is due while the user is typing.
+        """
         self.follow(chat, attached)
-        if (
-            self._subject
-            and not self.is_looking
-            and (at_once or time.monotonic() >= self._next_look)
-        ):
+        is_typing = self._report is not None and chat.draft.shown != self._typed
+        self._typed = chat.draft.shown
+        is_due = not is_typing and time.monotonic() >= self._next_look
+        if self._subject and not self.is_looking and (at_once or is_due):
             self._next_look = math.inf
             end = chat.draft.follows(chat.conversation)
             ended = partial(self._ended, self._subject)
