@@ -15,7 +15,7 @@ from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice
 from kvchat.sessions.settings.chat_settings import ChatSettings
-from tests.bench.growth import outgrow
+from tests.bench.growth import SMALL_FIRST_CONTEXT, outgrow
 from tests.bench.harness import first_token, fresh_home, question, restarted
 from tests.support.chats import FEW, Session, exchanges
 from tests.support.models import FAMILIES, tiny_model
@@ -101,7 +101,7 @@ def check_growth(options):
     full_size = partial(real_shape_model, FULL_SIZE["hybrid"], full_size=True)
     model = str(tiny_model("hybrid") if options.small else full_size())
     settings = ChatSettings(model=model, llama_server=options.llama_server, max_tokens=8)
-    first = 2048 if options.small else fit.LARGEST_DEFAULT_CONTEXT
+    first = SMALL_FIRST_CONTEXT if options.small else fit.LARGEST_DEFAULT_CONTEXT
     with (
         mock.patch.object(fit, "LARGEST_DEFAULT_CONTEXT", first),
         fresh_home() as home,

@@ -1,21 +1,30 @@
 """A chat that outgrows its first context: in a pause, with one message, and within a reply."""
 
+from unittest import mock
+
+from kvchat.backend.engine import fit
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.events import Delta
 from kvchat.sessions import ChatSettings
 from tests.bench.harness import fresh_home, question
 from tests.bench.report import at_most
-from tests.support.chats import FEW, Session, exchanges, words
+from tests.support.chats import FEW, Session, words
 from tests.support.engines import evaluated_tokens
 from tests.support.models import tiny_model
 
+# A count of tokens does not depend on the size, and 32,768 takes a CPU minutes to read.
+SMALL_FIRST_CONTEXT = 4096
 # The reply begins this far from the end of the context, and is twice as long.
 _ROOM_FOR_REPLY = 350
 
 
 def run():
     settings = ChatSettings(model=str(tiny_model("hybrid")), max_tokens=12, temperature=0)
-    with fresh_home() as home, Session(home, settings) as session:
+    with (
+        mock.patch.object(fit, "LARGEST_DEFAULT_CONTEXT", SMALL_FIRST_CONTEXT),
+        fresh_home() as home,
+        Session(home, settings) as session,
+    ):
         for way, again, first, grown in outgrow(session):
             what = f"Tokens reprocessed when a chat outgrows its first context {way}, against {FEW}"
             assert grown > first, f"the context did not grow {way}"
@@ -26,16 +35,16 @@ def outgrow(session):
     """For each way: its name, the tokens read again, and the context before and after."""
     session.chat.start_engine()
     first = _context(session)
-    leaf = session.write(*exchanges(4, first * 3 // 4 // 8))[-1].id
-    left = first - session.chat.warm(every_message=False).tokens
+    start = session.say(words(first * 7 // 10))
+    left = first - start.run.counts.prompt_tokens - start.run.completion_tokens
 
     def begin_again():
-        session.chat.select(leaf)
+        session.chat.select(start.id)
         session.restart()
         session.chat.prepare()
         assert _context(session) == first
 
-    session.say(words(left // 3))
+    session.say(words(left // 2))
     grown = _context(session)
     yield "in a pause", session.say(question(0)).run.counts.reprocessed_tokens, first, grown
 

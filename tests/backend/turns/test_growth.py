@@ -130,6 +130,22 @@ def test_a_context_that_fails_to_start_shrinks_and_a_costly_one_is_only_offered(
         ]
 
 
+@pytest.mark.usefixtures("small_first_context")
+def test_a_costly_context_that_is_chosen_is_remembered_and_costs_no_reading(home, monkeypatch):
+    sizes = launch.context_sizes
+
+    def on_a_small_gpu(*arguments):
+        return replace(sizes(*arguments), chosen=FIRST, limit=FIRST, costly=[(2 * FIRST, 3)])
+
+    monkeypatch.setattr(launch, "context_sizes", on_a_small_gpu)
+    with Session(home, tiny(ctx_size=None)) as session:
+        session.say(words(500))
+        session.chat.on_overflow = lambda overflow: "grow"
+        assert_instant(session.say(words(600, 1)), "disk")
+        session.restart(engine=False)
+        assert session.chat.settings.ctx_size == context(home) == 2 * FIRST
+
+
 @pytest.mark.parametrize(("gibibytes", "ram"), [(8, 32), (12, 32), (16, 64), (80, 64), (0, 16)])
 def test_growth_is_free_only_while_the_gpu_keeps_its_layers(gibibytes, ram):
     load = fit.Load(read_shape(real_shape_model("dense-8b")), EngineSettings())
