@@ -66,10 +66,10 @@ class LargerContext(NamedTuple):
     layers_moved: int
 
     @property
-    def cost(self) -> str:
+    def moved(self) -> str:
+        """What leaves the GPU, in words."""
         count = self.layers_moved
-        what = {0: "part of the model", 1: "1 layer"}.get(count, f"{count} layers")
-        return f"moves {what} off the GPU, so replies get slower"
+        return {0: "part of the model", 1: "1 layer"}.get(count, f"{count} layers")
 
 
 class ContextOverflow(KvchatError):
@@ -85,7 +85,8 @@ class ContextOverflow(KvchatError):
         holds = f", and the context holds {context_size:,}" if context_size else " for the context"
         grow = "Raise --ctx-size,"
         if larger:
-            grow = f"--ctx-size {larger.tokens} holds it, but {larger.cost}. Or"
+            cost = f"moves {larger.moved} off the GPU, so replies get slower"
+            grow = f"--ctx-size {larger.tokens} holds it, but {cost}. Or"
         super().__init__(
             f"The chat {needs}{holds}.",
             f"{grow} shorten the message, or make room with /compact "

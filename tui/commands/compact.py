@@ -83,7 +83,8 @@ def _offer(controller: ChatController, overflow: ContextOverflow, excess: "Exces
 
     grow = []
     if larger := overflow.larger:
-        grow = [("grow", f"Grow it to {larger.tokens:,} tokens · {larger.cost}")]
+        cost = f"slower, with {larger.moved} off the GPU"
+        grow = [("grow", f"Grow to {larger.tokens:,} tokens · {cost}")]
     if excess and not excess.shortening_can_help:
         chat.show_error(KvchatError(overflow.problem, _FILES_ADVICE))
         if grow or excess.room == 0:
