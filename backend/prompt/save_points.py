@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
-from kvchat.backend.cache_policy import CachePolicy
+from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.checkpoints.records import BoundaryId, BoundaryKind, BoundaryRecord
 from kvchat.backend.prompt.history import History
 from kvchat.backend.prompt.parts import File
@@ -192,7 +192,9 @@ class Prompt:
         end = self._locate(
             end_id, lambda: self._renderer.opening(history.first(count), message, length)
         )
-        is_worthwhile = self.question_start(count) + MIN_ATTACHMENT_TOKENS <= end < len(self.tokens)
+        # A pile keeps no other state, so even its shortest file gets this one.
+        fewest = 1 if self._policy.keep is Keep.ATTACHMENTS else MIN_ATTACHMENT_TOKENS
+        is_worthwhile = self.question_start(count) + fewest <= end < len(self.tokens)
         return SavePoint(end, end_id) if is_worthwhile else None
 
     def _locate(self, point: BoundaryId, render: Callable[[], Tokens]) -> int:

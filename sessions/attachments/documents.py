@@ -1,5 +1,6 @@
 """Reads a document's text in a child process: a small file can take any memory or time to parse."""
 
+import io
 import json
 import os
 import subprocess
@@ -69,6 +70,17 @@ _KINDS = {
     "rtf": Kind("rtf", "RTF file", is_archive=False),
     "ipynb": Kind("ipynb", "notebook", is_archive=False),
 }
+_MEDIA_TYPES = {
+    "odt": b"opendocument.text",
+    "ods": b"opendocument.spreadsheet",
+    "odp": b"opendocument.presentation",
+    "epub": b"application/epub+zip",
+}
+_MAIN_PARTS = {
+    "word/document.xml": "docx",
+    "xl/workbook.xml": "xlsx",
+    "ppt/presentation.xml": "pptx",
+}
 
 
 def kind_by_name(name: str) -> Kind | None:
@@ -82,6 +94,21 @@ def kind_of(name: str, head: bytes) -> Kind | None:
     marked = {b"%PDF-": PDF, rb"{\rtf": _KINDS["rtf"]}
     named = kind_by_name(name)
     return marked.get(opening[:5]) or (named if head and named not in marked.values() else None)
+
+
+def suffix_of_archive(raw: bytes) -> str | None:
+    """For a document that is a zip archive and has no name: the suffix that it would have."""
+    import zipfile
+
+    if not (raw.startswith(b"PK") and zipfile.is_zipfile(io.BytesIO(raw))):
+        return None
+    # The standards for OpenDocument and EPUB put the media type, unpacked, at the very start.
+    for suffix, media_type in _MEDIA_TYPES.items():
+        if media_type in raw[:100]:
+            return suffix
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(raw)) as archive:
+        return next((_MAIN_PARTS[name] for name in archive.namelist() if name in _MAIN_PARTS), None)
+    return None
 
 
 def read_document(

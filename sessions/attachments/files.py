@@ -8,7 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvchat.backend.units import format_bytes
-from kvchat.sessions.attachments.documents import HTML, kind_by_name, kind_of, read_document
+from kvchat.sessions.attachments.documents import (
+    HTML,
+    kind_by_name,
+    kind_of,
+    read_document,
+    suffix_of_archive,
+)
 from kvchat.sessions.attachments.images import (
     MAX_IMAGE_BYTES,
     image_attachment,
@@ -67,12 +73,12 @@ def read_parts(
 
 
 def parts_of_bytes(raw: bytes, name: str) -> tuple[Attachment, ...]:
-    """As `read_parts`. With no suffix to go by, only images, PDFs and RTF are told from text."""
+    """As `read_parts`. With no suffix to go by, a web page or a notebook stays as its source."""
     if is_image(raw):
         return image_tiles(name, raw)
-    if kind_of("", raw[:SAMPLE_BYTES]):
+    if (suffix := suffix_of_archive(raw)) or kind_of("", raw[:SAMPLE_BYTES]):
         with tempfile.TemporaryDirectory(prefix="kvchat-") as folder:
-            (path := Path(folder, "document")).write_bytes(raw)
+            (path := Path(folder, f"document.{suffix}" if suffix else "document")).write_bytes(raw)
             return read_parts(path, name)
     if len(raw) > MAX_ATTACHMENT_BYTES:
         limit = format_bytes(MAX_ATTACHMENT_BYTES)

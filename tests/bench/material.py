@@ -45,11 +45,12 @@ def second_question(home):
 
 def second_question_about_each(home):
     def tokens_read(text):
-        lines = run_kvchat("ask", "--each", folder, text, "--json", *flags).stdout.splitlines()
+        result = run_kvchat("ask", "--each", ".", text, "--json", *flags, cwd=folder)
+        lines = result.stdout.splitlines()
         return [each["prompt_tokens"] - each["reused_tokens"] for each in map(json.loads, lines)]
 
     # The lengths differ, and the first files are too short for a checkpoint in a chat.
-    files = {f"file{n:02}.txt": words(1 + n * n * 2, 100 + n) for n in range(20)}
+    files = {f"{n:02}": words(1 + n * n * 2, 100 + n) for n in range(20)}
     folder, flags = write_files(home.data / "pile", files), tiny_flags(max_tokens=2)
     first = tokens_read(question(4))
     stop_engine(home)

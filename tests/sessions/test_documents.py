@@ -6,6 +6,7 @@ import json
 import PIL.Image
 import pytest
 
+from kvchat.sessions.attachments.files import parts_of_bytes
 from kvchat.sessions.attachments.material import attachments_of, read_material
 from kvchat.sessions.attachments.readers.notebooks import read_notebook
 from kvchat.sessions.attachments.readers.office import read_office
@@ -222,7 +223,9 @@ def test_a_tall_screenshot_becomes_tiles_that_lose_no_row(tmp_path):
 def test_a_page_keeps_its_bars_list_labels_and_form_values():
     page = "<table><tr><th>a<th>b<tr><td>1|2<td>3</table><ol type=I start=4><li>x<li value=9>y</ol>"
     page += "<ol reversed><li>p<li>q</ol><ol type=a start=27><li>r</ol><svg><text>7</text></svg>"
-    page += "<p>1 <img> 2<input value=42><input type=password value=no><input type=checkbox checked>"
+    page += (
+        "<p>1 <img> 2<input value=42><input type=password value=no><input type=checkbox checked>"
+    )
     page += "<select><option>S<option selected>M</select>"
     text, left_out, _ = read_page(page.encode(), "utf-8")
     assert " ".join(text.split()).endswith(
@@ -275,3 +278,7 @@ def test_a_folder_leaves_out_the_companions_of_documents(tmp_path):
     files = dict.fromkeys(["d/a.txt", "d/~$a.docx", "d/._a.pdf", "d/.~lock.a.odt#"], "Ann")
     material = read_material(write_files(tmp_path, files) / "d")
     assert [each.reason for each in material.left_out] == ["ignored"] * 3
+
+
+def test_a_piped_document_is_known_by_its_content():
+    assert "| Hinge | 35 |" in parts_of_bytes(workbook(), "stdin")[0].text

@@ -30,7 +30,7 @@ def read(reply):
 
 
 def test_a_pile_is_read_once_and_its_checkpoints_can_be_erased(here):
-    write_files(here, {"p/a": words(150, 1), "p/b": words(40, 2), "p/c": words(99, 3)})
+    write_files(here, {"p/a": words(150, 1), "p/b": "x", "p/c": words(99, 3)})
     flags = tiny_flags(max_tokens=2)
     each("p", "One?", "--no-save", *flags)
     assert run_json("cache")["checkpoints"] == 0
