@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # An editable install has no bytecode, and some systems forbid Python to write it as it runs.
 COMPILE := @$(BIN)/python -m compileall -q backend sessions tui
 
-.PHONY: run test quick lint check bench docs screenshot
+.PHONY: run test quick lint check bench docs recording
 
 run: $(VENV)/.installed
 	$(COMPILE)
@@ -33,8 +33,8 @@ bench: $(VENV)/.installed-dev
 docs: $(VENV)/.installed-dev
 	$(BIN)/python scripts/reference.py
 
-screenshot: $(VENV)/.installed-dev
-	$(BIN)/python -m scripts.screenshot
+recording: $(VENV)/.installed-dev
+	$(BIN)/python -m scripts.recording
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvchat needs Python 3.11 or newer. Name one with: make PYTHON=python3.12")'

@@ -67,7 +67,7 @@ class Terminal:
         self._tmux("resize-window", "-x", width, "-y", height)
 
     def screen(self, colours=False, history=False):
-        options = ["-e"] * colours + ["-S", "-"] * history
+        options = ["-e", "-N"] * colours + ["-S", "-"] * history
         return self._tmux("capture-pane", "-p", *options)
 
     def clipboard(self):
