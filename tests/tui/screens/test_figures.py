@@ -93,7 +93,8 @@ async def test_clearing_the_cache_gives_branching_a_cost(workspace, chat):
         await shown.until(lambda: "● instant" in shown.selected)
     async with showing(CacheScreen, workspace) as shown:
         await shown.until("of a budget of")
-        await shown.until(chat.chat.title)
+        # A long title is cut to make room for the size.
+        await shown.until(chat.chat.title[:40])
         stats = workspace.cache_stats()
         assert 0 < sum(each.bytes for each in stats.usage) <= stats.bytes
         await shown.press("ctrl+x")
