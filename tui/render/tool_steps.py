@@ -132,7 +132,10 @@ def _changes(arguments: Mapping[str, object], replacement: tuple[str, str]) -> l
 def _parts(value: object) -> list[Mapping[str, object]]:
     """The objects that a value consists of. Empty if it is anything else."""
     items = value if isinstance(value, list) else [value]
-    return items if all(isinstance(item, dict) and item for item in items) else []
+    objects: list[Mapping[str, object]] = [
+        item for item in items if isinstance(item, dict) and item
+    ]
+    return objects if len(objects) == len(items) else []
 
 
 def _plain_value(value: object, quoted: bool = False, depth: int = 0) -> str:
