@@ -26,3 +26,12 @@ async def test_alternatives_are_stepped_through_and_one_is_picked(start, server)
         assert "differing words" not in app.text
         await app.press("enter")
         await app.until(lambda: app.path == ["Which?", "Neither of them."])
+
+
+async def test_words_after_compact_steer_the_summary(start, server):
+    async with start() as app:
+        for text in ("Tell me all about the dogs of the town. " * 4, "And the cats?"):
+            await app.say(text)
+        await app.enter("/compact keep the names")
+        await app.see("Summarised the older turns")
+        assert "keep the names" in server.last_prompt[-1][1]
