@@ -40,7 +40,8 @@ def refusal(status: int, text: str, headers: Mapping[str, str]) -> KvchatError:
         status = code
     if status != 429 and _OVERFLOW.search(text):
         sizes = (facts.get(name) for name in ("n_prompt_tokens", "n_ctx"))
-        return ContextOverflow(*(size if isinstance(size, int) else None for size in sizes))
+        prompt_tokens, context = (size if isinstance(size, int) else None for size in sizes)
+        return ContextOverflow(prompt_tokens, context)
     message = str(facts.get("message") or detail)
     # OpenRouter's message is generic, with the provider's own words beside it.
     if isinstance(metadata := facts.get("metadata"), dict) and metadata.get("raw"):
