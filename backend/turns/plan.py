@@ -178,6 +178,9 @@ class _Walk:
             # Exact mode goes on from each state only after saving and loading it.
             return Decision.SAVE
         keep = self._policy.keep
+        if keep is Keep.ATTACHMENTS and point.kind is BoundaryKind.ATTACHMENTS:
+            # This is the one state that was asked for, however quick its tokens are to read again.
+            return Decision.SAVE
         is_kept = keep is Keep.ATTACHMENTS and point.kind in _BEFORE_THE_QUESTION
         if not (is_kept or keep is Keep.CHECKPOINTS):
             return Decision.SKIP

@@ -165,7 +165,8 @@ def _read_folder(folder: Folder) -> Material:
 
 def _read_entries(name: str, entries: Sequence[Entry], images: Container[str]) -> Material:
     """`images` names the entries that may be images. Any other image counts as binary."""
-    attachments, paths, left_out, size = [], [], [], 0
+    attachments: list[Attachment] = []
+    paths, left_out, size = [], [], 0
     for entry in entries:
         read = entry.left_out or _read_entry(entry, entry.relative in images)
         if isinstance(read, str):

@@ -22,7 +22,7 @@ _INVISIBLE = dict.fromkeys(range(0x2061, 0x2065))
 
 def as_tex(formula: Tag) -> str:
     """The TeX that the formula was made from, if it carries that."""
-    source = formula.find(attrs={"encoding": re.compile("x-(la)?tex", re.IGNORECASE)})
+    source = formula.find(True, attrs={"encoding": re.compile("x-(la)?tex", re.IGNORECASE)})
     return " ".join((source.get_text() if source else _converted(formula)).split())
 
 
