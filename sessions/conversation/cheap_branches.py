@@ -111,7 +111,7 @@ def save_before_leaving(chat: ModelChat, end: str, listener: Listener, cancel: C
 
 def _what_is_answered(path: Sequence[Message]) -> str:
     last = next((each for each in reversed(path) if each.role in ("user", "assistant")), None)
-    answered = last and (last.id if last.role == "user" else last.parent_id)
+    answered = None if last is None else last.id if last.role == "user" else last.parent_id
     if answered is None:
         raise InputError("There is no message to answer again.", "Send one first.")
     return answered
