@@ -173,8 +173,12 @@ class LocalEngines:
         }
         supervisor = self._detach(json.dumps(job).encode())
         while supervisor.poll() is None:
-            if (running := running_engine(self._home)) and running.instance == state.instance:
-                return running
+            if running := running_engine(self._home):
+                if running.instance == state.instance:
+                    return running
+                # A process that was killed had just started a supervisor, which took the lock
+                # before this one could. It ends by itself once its state is gone.
+                self._run.state.unlink(missing_ok=True)
             current_cancel().check_stopped()
             time.sleep(_POLL_SECONDS)
         return None
