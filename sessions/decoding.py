@@ -1,7 +1,7 @@
 """Text from bytes, however the file was saved. chardet finds the encoding."""
 
 import codecs
-from contextlib import suppress
+import re
 from typing import NamedTuple
 
 from kvchat.sessions.errors import InputError
@@ -20,6 +20,10 @@ _ENCODINGS: dict[str, str | None] = {
     "euc_jis_2004": "EUC-JP",
     "cp949": "EUC-KR",
 }
+# chardet takes ASCII text for binary if 1% of it is control characters. Logs with colours, manual
+# pages and some tables have that many, so chardet is shown spaces in their place. Beside a zero,
+# such a byte is part of a character of UTF-16 or UTF-32, and stays.
+_CONTROL_IN_TEXT = re.compile(rb"[\x01\x07\x08\x0f\x1b-\x1f](?<!\x00.)(?!\x00)")
 
 
 class Decoded(NamedTuple):
@@ -32,16 +36,8 @@ class Decoded(NamedTuple):
 
 def decode_exactly(raw: bytes, name: str) -> Decoded:
     """The text with its own line ends. Raises InputError if the bytes are no text."""
-    if codec := _codec(raw):
-        return Decoded(raw.decode(codec, "replace"), _ENCODINGS[codec])
-    # chardet names no encoding for a binary file, but neither for a log full of colour escapes.
-    if b"\0" not in raw:
-        with suppress(UnicodeDecodeError):
-            return Decoded(raw.decode(), None)
-    raise InputError(
-        f"{name} is binary, or text in an encoding that kvchat does not read.",
-        "Save it as UTF-8 text, or give a text, code or PDF file.",
-    )
+    codec = _require_codec(raw, name)
+    return Decoded(raw.decode(codec, "replace"), _ENCODINGS[codec])
 
 
 def decode_text(raw: bytes, name: str) -> Decoded:
@@ -59,13 +55,13 @@ def encode_like(raw: bytes, text: str, name: str) -> bytes:
 
     Raises InputError if the encoding lacks one of the characters.
     """
-    codec = _codec(raw) or "utf-8"
+    codec = _require_codec(raw, name)
     # Python's "utf-16" and "utf-32" would write this machine's byte order.
     if codec in ("utf-16", "utf-32"):
         codec += "-le" if raw.startswith(codecs.BOM_UTF16_LE) else "-be"
         text = "\ufeff" + text
     try:
-        return text.encode("utf-8" if codec == "ascii" else codec)
+        return text.encode(codec)
     except UnicodeEncodeError as error:
         raise InputError(
             f"{name} is in {_ENCODINGS[codec] or 'UTF-8'}, which has no {text[error.start]!r}.",
@@ -75,19 +71,20 @@ def encode_like(raw: bytes, text: str, name: str) -> bytes:
 
 def is_binary(head: bytes) -> bool:
     """Whether the start of a file is enough to tell that `decode_text` would refuse it."""
-    return b"\0" in head and _codec(head) is None
+    return _codec(head) is None
 
 
 class StreamDecoder:
     """Decodes a file piece by piece, in the encoding of its `start`."""
 
     def __init__(self, start: bytes) -> None:
+        # A crash can leave a run of zeros in a log. The records around it are still worth reading.
         codec = _codec(start) or "utf-8"
         # What to tell the user that the file was read as. None for UTF-8.
         self.encoding = _ENCODINGS[codec]
         # Whether any bytes did not fit the encoding, and became U+FFFD.
         self.damaged = False
-        self._decoder = codecs.getincrementaldecoder("utf-8" if codec == "ascii" else codec)()
+        self._decoder = codecs.getincrementaldecoder(codec)()
 
     def decode(self, raw: bytes, final: bool = False) -> str:
         try:
@@ -98,10 +95,24 @@ class StreamDecoder:
             return self._decoder.decode(raw, final)
 
 
+def _require_codec(raw: bytes, name: str) -> str:
+    if (codec := _codec(raw)) is None:
+        raise InputError(
+            f"{name} is binary, or text in an encoding that kvchat does not read.",
+            "Save it as UTF-8 text, or give a text, code or PDF file.",
+        )
+    return codec
+
+
 def _codec(raw: bytes) -> str | None:
+    """None for binary data. ASCII counts as UTF-8, since other text may follow or be added."""
     # It is imported here, since that takes 40 ms.
     import chardet
 
-    return chardet.detect(
-        raw, include_encodings=_ENCODINGS, compat_names=False, max_bytes=len(raw) + 1
+    codec = chardet.detect(
+        _CONTROL_IN_TEXT.sub(b" ", raw),
+        include_encodings=_ENCODINGS,
+        compat_names=False,
+        max_bytes=len(raw) + 1,
     )["encoding"]
+    return "utf-8" if codec == "ascii" else codec

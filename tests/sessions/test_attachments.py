@@ -65,6 +65,8 @@ def test_any_text_decodes_to_itself(text, encoding):
     "text",
     [
         "\x1b[31mred\x1b[0m\n" * 50,
+        "N\bNA\bAM\bME\bE\n",
+        "8=FIX.4.2\x019=65\x0135=A\x01",
         "a log with a stray \0 in it",
         "GIF is a format",
         "name;price\nMüller;5 €\nSøren;£3\n",
@@ -88,6 +90,7 @@ SAVED = [
     ("今日は天気がいいので、散歩に行きます。", "euc-jp", "EUC-JP"),
     ("Zażółć gęślą jaźń", "cp1250", "Windows-1250"),
     (TEXT, "cp1252", "Windows-1252"),
+    ("\x1b[31mОшибка\x1b[0m: файл не найден, проверьте путь.", "cp1251", "Windows-1251"),
     ("Привет, мир 🙂", "utf-16-le", "UTF-16"),
     ("Привет, мир 🙂", "utf-8", None),
 ]
