@@ -225,8 +225,7 @@ def _change(old: _SeenFile, new: _Parts, now: Origin) -> _Parts:
     if _contents(old.parts) == _contents(new):
         return ()
     whole = _replacement(old, new, now)
-    first_line = int(now.lines.partition("-")[0]) if now.lines else 1
-    return (as_diff_if_shorter(old.parts[0], whole[0], first_line), *whole[1:])
+    return (as_diff_if_shorter(old.parts[0], whole[0]), *whole[1:])
 
 
 def _contents(parts: _Parts) -> list[object]:

@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from os.path import commonprefix
 
+from kvchat.sessions.chat.file_versions import whole_version
 from kvchat.sessions.chat.records import Attachment
 
 # A whole file is easier to read than a diff, so a diff must be clearly shorter to be sent.
@@ -17,19 +18,35 @@ _MAX_COMPARED_LINES = 30_000
 _HUNK_START = re.compile(r"(?<=[-+])\d+")
 
 
-def as_diff_if_shorter(old: Attachment, new: Attachment, first_line: int = 1) -> Attachment:
-    """`new` as a diff against `old`, or as it is where that is about as short.
-
-    `first_line` is the number that the texts' first line has in the file.
-    """
+def as_diff_if_shorter(old: Attachment, new: Attachment) -> Attachment:
+    """`new` as a diff against `old`, or as it is where that is about as short."""
     if old.image or new.image:
         return new
+    # A diff of some lines of a file still numbers them as the file does.
+    lines = new.origin.lines if new.origin else None
+    first_line = int(lines.partition("-")[0]) if lines else 1
     diff = unified_diff(old.text, new.text, first_line)
     if diff == "":
         diff = f"No text changed. The line ends are now {new.line_ends or 'LF'}."
     if diff is None or len(diff) > _MAX_DIFF_SHARE * len(new.text):
         return new
     return replace(new, text=diff, change="diff", whole_text=new.text)
+
+
+def diff_against(old: Attachment | None, diff: Attachment) -> Attachment | None:
+    """What brings a model that has version `old` to the version that `diff` leads to.
+
+    Without `old` that is the whole file. None if `old` is that version already.
+    """
+    new = whole_version(diff)
+    if old is None:
+        return new
+    if diff.origin is None:
+        # An imported diff no longer says which lines of its file it is about.
+        return diff
+    if (old.text, old.line_ends) == (new.text, new.line_ends):
+        return None
+    return as_diff_if_shorter(old, replace(new, change="replacement"))
 
 
 def unified_diff(old: str, new: str, first_line: int = 1) -> str | None:

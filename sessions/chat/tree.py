@@ -11,6 +11,11 @@ SIDE_QUESTION = "btw"
 PREPARED_SUMMARY = "prepared"
 
 
+def is_prepared_summary(message: Message) -> bool:
+    """Whether kvchat wrote it in the background, ahead of a full context."""
+    return message.role == "summary" and message.label == PREPARED_SUMMARY
+
+
 def last_finished_turn(path: Sequence[Message]) -> Message | None:
     """The last message that a user's message could follow: a whole reply, or a summary."""
     later: Message | None = None
@@ -67,8 +72,8 @@ class Tree:
     def is_aside(self, message: Message) -> bool:
         """Whether it is a side question or a prepared summary that nobody has gone on from."""
         below = self._children.get(message.id, ())
-        if message.role == "summary":
-            return message.label == PREPARED_SUMMARY and not below
+        if is_prepared_summary(message):
+            return not below
         is_side_question = message.role == "user" and message.label == SIDE_QUESTION
         return is_side_question and not any(reply in self._children for reply in below)
 
@@ -78,7 +83,10 @@ class Tree:
         return [each for each in siblings if each.id == message_id or not self.is_aside(each)]
 
     def prepared_summary(self, message_id: str | None) -> Message | None:
-        """The latest one beside the path to this message, unless a summary on the path is later."""
+        """The last summary that was prepared along the path to this message.
+
+        None if there is none, or if the path has been shortened since.
+        """
         for message in reversed(self.path(message_id)):
             for child in reversed(self.children(message.id)):
                 if child.role == "summary" and self.is_aside(child):

@@ -60,16 +60,25 @@ class AttachedFiles:
         changes = [each for each in read if each.change]
         return only_changes(self._versions(end, [*kept, *changes]).latest, read)
 
-    def with_bases(self, files: Sequence[Attachment], end: str | None) -> tuple[Attachment, ...]:
-        """The attachments, with the whole file in place of a diff of what the model has not got."""
+    def fitted_to_branch(
+        self, files: Sequence[Attachment], end: str | None
+    ) -> tuple[Attachment, ...]:
+        """The attachments, with each diff made against the version that this branch has.
+
+        A diff may have been made for another branch, or before the chat was shortened.
+        """
         if not any(each.change == "diff" for each in files):
             return tuple(files)
-        wholes = [each for each in files if each.change != "diff"]
-        names = {each.name for each in self._versions(end, wholes).latest}
-        return tuple(
-            whole_version(each) if each.change == "diff" and each.name not in names else each
-            for each in files
-        )
+        from kvchat.sessions.attachments.diffs import diff_against
+
+        by_name = {each.name: each for each in self._versions(end).latest}
+        fitted = []
+        for each in files:
+            old = by_name.pop(each.name, None)
+            fitted.append(diff_against(old, each) if each.change == "diff" else each)
+            if each.change != "deletion":
+                by_name[each.name] = whole_version(each)
+        return tuple(filter(None, fitted))
 
     def outdated(self, end: str | None) -> list[Attachment]:
         """The diffs and old versions in the context, which a new chat would not need."""

@@ -22,7 +22,7 @@ from kvchat.sessions.chat.records import (
     title_from,
 )
 from kvchat.sessions.chat.tools import ChatTools
-from kvchat.sessions.chat.tree import Tree
+from kvchat.sessions.chat.tree import Tree, is_prepared_summary
 from kvchat.sessions.conversation.attached_files import AttachedFiles
 from kvchat.sessions.errors import InputError, StillReplying
 from kvchat.sessions.settings.chat_settings import LOCAL_SETTINGS, ChatSettings
@@ -122,7 +122,9 @@ class ChatEditor:
         _check_message(text, attachments)
         with self._guard:
             end = self.resolve(after)
-            attachments = self.files.with_bases(attachments, end)
+            attachments = self.files.fitted_to_branch(attachments, end)
+            # Fitting can leave out a diff, and that may have been all that the message had.
+            _check_message(text, attachments)
             message = new_message(end, "user", text, attachments=attachments)
             message = replace(message, day=self.day_after(message.parent_id))
             self.add([message])
@@ -141,11 +143,11 @@ class ChatEditor:
         return self.files.changes(self.resolve(after))
 
     def edit_reply(self, message_id: str, text: str) -> Message:
-        """Store a sibling of a reply with other text, and make it the leaf."""
+        """Store a sibling of a reply or a summary with other text, and make it the leaf."""
         check_type("text", text, str)
         _check_size(len(text))
         old = self.tree.find(message_id)
-        message = new_message(old.parent_id, old.role, text, old.reasoning)
+        message = new_message(old.parent_id, old.role, text, old.reasoning, old.attachments)
         message = replace(message, first_kept_id=old.first_kept_id)
         self.add([message])
         return message
@@ -293,7 +295,9 @@ class ChatEditor:
 
     def add(self, messages: Sequence[Message], activate: bool = True) -> None:
         with self._guard:
-            chat = replace(self.chat, updated_at=time.time())
+            chat = self.chat
+            if not is_prepared_summary(messages[-1]):
+                chat = replace(chat, updated_at=time.time())
             if activate:
                 chat = replace(chat, active_message_id=messages[-1].id)
             if self.stored:

@@ -28,7 +28,7 @@ from kvchat.backend.prompt.parts import (
 from kvchat.sessions.chat.records import Attachment, Chat, Message
 from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME, ChatTools
-from kvchat.sessions.chat.tree import Tree
+from kvchat.sessions.chat.tree import Tree, is_prepared_summary
 from kvchat.sessions.settings.chat_settings import ChatSettings
 
 _SUMMARY_OPENING = "Our conversation so far, in summary:\n\n"
@@ -208,9 +208,12 @@ def branch_tag(message: Message) -> str:
 
 def pinned_tags(tree: Tree) -> set[str]:
     """Forks and labelled messages: the places that users come back to."""
-    wanted = (m for m in tree if m.label or (m.role == "user" and _is_fork(tree, m)))
+    marked = [m for m in tree if m.label or (m.role == "user" and _is_fork(tree, m))]
     # A side question must not change how long the checkpoint before it is kept.
-    return {branch_tag(m) for m in wanted if m.role == "summary" or not tree.is_aside(m)}
+    wanted = [m for m in marked if not tree.is_aside(m)]
+    # The newest prepared summary waits to be used. The chat has moved past the older ones.
+    wanted += [m for m in marked if is_prepared_summary(m)][-1:]
+    return set(map(branch_tag, wanted))
 
 
 def _is_fork(tree: Tree, question: Message) -> bool:

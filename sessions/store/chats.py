@@ -24,7 +24,7 @@ from kvchat.sessions.chat.records import (
     UndoneImport,
 )
 from kvchat.sessions.chat.tools import ChatTools
-from kvchat.sessions.chat.tree import Tree
+from kvchat.sessions.chat.tree import Tree, is_prepared_summary
 from kvchat.sessions.errors import NotFound, StoreError
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.store import chat_rows, drafts, imports, listing, rows, search, tables, upkeep
@@ -275,11 +275,15 @@ class Store:
         """Store them in one transaction, parents first. The last becomes the active leaf."""
         if not messages:
             return
-        values: rows.Values = {"updated_at": time.time()}
+        values: rows.Values = {}
+        # Merely opening a chat can prepare a summary, which must not make that chat the latest.
+        if not is_prepared_summary(messages[-1]):
+            values["updated_at"] = time.time()
         if activate:
             values["active_message_id"] = messages[-1].id
         with self._database.write() as connection:
-            chat_rows.change(connection, chat_id, values)
+            if values:
+                chat_rows.change(connection, chat_id, values)
             self._add_messages(connection, chat_id, messages)
 
     def update_stream(self, chat_id: str, message_id: str, text: str, reasoning: str) -> None:

@@ -16,7 +16,13 @@ from kvchat.sessions.chat.records import OWN_SOURCE, Chat, ChatRecord, ImportSum
 from kvchat.sessions.errors import NotFound
 from kvchat.sessions.store import drafts, rows
 from kvchat.sessions.store.messages import next_key
-from kvchat.sessions.store.tables import chats, import_additions, imports, messages
+from kvchat.sessions.store.tables import (
+    chats,
+    import_additions,
+    imports,
+    is_unused_summary,
+    messages,
+)
 
 
 @dataclass(frozen=True)
@@ -119,6 +125,7 @@ def reversals(connection: Connection, import_id: str) -> Iterator[Reversal]:
 def _reversal(connection: Connection, chat_id: str, additions: list[Row[Any]]) -> Reversal:
     chat = rows.chat_from(connection.execute(select(chats).where(chats.c.id == chat_id)).one())
     links = select(messages.c.key, messages.c.id, messages.c.parent_id, messages.c.label)
+    links = links.add_columns(is_unused_summary().label("is_unused_summary"))
     stored = connection.execute(
         links.where(messages.c.chat_id == chat_id).order_by(messages.c.key)
     ).all()
@@ -129,7 +136,8 @@ def _reversal(connection: Connection, chat_id: str, additions: list[Row[Any]]) -
         added.update(each.id for each in own)
         created = chat if addition.updated_at_before is None else None
         in_use |= addition.edits_digest != _edits_digest(created, [each.label for each in own])
-    others = [each for each in stored if each.id not in added]
+    # Merely opening a chat can prepare a summary, so that is no work of the user's.
+    others = [each for each in stored if each.id not in added and not each.is_unused_summary]
     if (first := additions[0]).updated_at_before is None:
         draft = drafts.read(connection, chat_id)
         return Reversal(chat_id, None, list(added), in_use or bool(others or draft))

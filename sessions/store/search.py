@@ -12,7 +12,13 @@ from sqlalchemy import ColumnElement, Connection, case, func, insert, or_, selec
 
 from kvchat.sessions.chat.records import Message, SearchHit
 from kvchat.sessions.store.rows import message_from
-from kvchat.sessions.store.tables import chats, messages, search_index, select_messages
+from kvchat.sessions.store.tables import (
+    chats,
+    is_unused_summary,
+    messages,
+    search_index,
+    select_messages,
+)
 
 SNIPPET_LENGTH = 160
 _SNIPPET_LEAD = 30
@@ -130,6 +136,8 @@ def _matching(
     # needs its text read to tell.
     text_beside_files = case((messages.c.attachments.is_not(None), messages.c.text))
     found = select(messages.c.key, messages.c.role, text_beside_files)
+    # The user has never seen such a summary, and opening it would shorten the chat.
+    found = found.where(~is_unused_summary())
     if in_chats is not None:
         # The concatenation keeps SQLite from going chat by chat instead of through the index.
         found = found.where(messages.c.chat_id.concat("").in_(select(chats.c.id).where(in_chats)))

@@ -2,8 +2,20 @@
 
 from typing import Any
 
-from sqlalchemy import Dialect, Select, String, TableClause, TypeDecorator, column, select, table
+from sqlalchemy import (
+    ColumnElement,
+    Dialect,
+    Select,
+    String,
+    TableClause,
+    TypeDecorator,
+    column,
+    exists,
+    select,
+    table,
+)
 
+from kvchat.sessions.chat.tree import PREPARED_SUMMARY
 from kvchat.sessions.store.rows import MESSAGE_COLUMNS, RUN_COLUMNS
 
 
@@ -69,3 +81,13 @@ def select_messages() -> Select[Any]:
 
 def select_runs() -> Select[Any]:
     return select(*(runs.c[name] for name in RUN_COLUMNS))
+
+
+def is_unused_summary() -> ColumnElement[bool]:
+    """Whether a row of `messages` is a prepared summary that the chat has not gone on from."""
+    below = messages.alias()
+    has_child = exists().where(
+        below.c.chat_id == messages.c.chat_id, below.c.parent_id == messages.c.id
+    )
+    is_labelled = messages.c.label.is_not_distinct_from(PREPARED_SUMMARY)
+    return (messages.c.role == "summary") & is_labelled & ~has_child

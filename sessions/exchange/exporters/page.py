@@ -8,7 +8,8 @@ from importlib.resources import files
 from itertools import chain, islice
 from typing import TextIO
 
-from kvchat.sessions.chat.records import ChatRecord, Message
+from kvchat.sessions.chat.records import ChatRecord, Message, title_from
+from kvchat.sessions.chat.tree import Tree
 from kvchat.sessions.exchange.exporters.reply_html import reply_html
 from kvchat.sessions.exchange.exporters.text import (
     LONGEST_PARSED,
@@ -58,16 +59,30 @@ def _chat(record: ChatRecord) -> Iterator[str]:
     yield f'<p class="about">{local_time(chat.updated_at)} · {len(record.messages):,} messages</p>'
     if chat.settings.system:
         yield _folded("System prompt", _plain(chat.settings.system))
+    tree = Tree(record.messages)
+    asides = [
+        each for each in tree if each.parent_id and tree.is_aside(each) and each.id not in shown
+    ]
+    in_asides = {below.id for aside in asides for below in tree.subtree(aside.id)}
     # Flat rather than nested: browsers cap the depth of a page at a few hundred.
-    for message in record.messages:
+    for message in (each for each in tree if each.id not in in_asides):
         yield (
             f'<article class="{message.role}" data-id="{escape(message.id)}" '
             f'data-parent="{escape(message.parent_id or "")}"'
             f"{'' if message.id in shown else ' hidden'}>"
         )
         yield from _message(message)
+        # A side question is folded under its turn. A prepared summary is left out.
+        for child in tree.children(message.id):
+            if child.id in in_asides and child.role == "user":
+                yield _side_question(tree.subtree(child.id))
         yield "</article>"
     yield "</section>"
+
+
+def _side_question(messages: list[Message]) -> str:
+    body = "".join(piece for each in messages for piece in _message(each))
+    return _folded(f"Side question: {title_from(messages[0].text)}", body)
 
 
 def _message(message: Message) -> Iterator[str]:
