@@ -62,6 +62,11 @@ def has_images(tokens: Tokens) -> bool:
     return bool(tokens.tobytes()[3::4].strip(b"\0"))
 
 
+def ends_in_image(tokens: Tokens) -> bool:
+    """No request can end there, so no state can be made there."""
+    return has_images(tokens[-1:])
+
+
 def encoded_by(projector: int, tokens: Tokens) -> bool:
     """Whether the images among `tokens` are this projector's. A state never mixes two."""
     return projector < 0 and projector in tokens

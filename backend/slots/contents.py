@@ -38,6 +38,11 @@ class SlotContents:
     reply_length: int = 0
     # Set while these tokens are still to be saved: whoever takes the slot does that first.
     unsaved: BoundaryId | None = None
+    # Whether the later tokens may be another chat's, whose state the user has only begun from.
+    is_borrowed: bool = False
+
+    def may_hold_text_of(self, owners: Collection[str]) -> bool:
+        return self.is_borrowed or self.user.owner in owners
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ def remove_owners(path: Path, owners: Collection[str]) -> None:
     The room that they take in the engine stays counted.
     """
     record = read_record(path, None)
-    if record.contents and record.contents.user.owner in owners:
+    if record.contents and record.contents.may_hold_text_of(owners):
         write_record(path, replace(record, contents=None))
     elif not record.instance:
         # It cannot be read, so nobody can tell whose tokens it holds.

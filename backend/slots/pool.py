@@ -110,7 +110,7 @@ def _forget_in_slot(pool: Path, number: int, owners: Collection[str]) -> None:
     while lock is None:
         # A slot in use has an empty record. One that is only being looked at is soon free.
         contents = read_record(path, None).contents
-        if not (contents and contents.user.owner in owners):
+        if not (contents and contents.may_hold_text_of(owners)):
             return
         wait.pause()
         lock = try_lock(lock_path)
@@ -134,7 +134,8 @@ def wait_for_slots(pool: Path, slots: int) -> Wait:
 
 def _preference(slot: Slot, owner: str) -> tuple[bool, bool, float]:
     """The owner's own slot, then an empty one, then the one that has been idle longest."""
-    return not slot.belongs_to(owner), slot.contents is not None, slot.used_at
+    is_own = slot.belongs_to(owner) or slot.hidden_contents(owner) is not None
+    return not is_own, slot.contents is not None, slot.used_at
 
 
 def _try_slot(engine: Engine, pool: Path, number: int) -> Slot | None:

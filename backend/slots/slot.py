@@ -98,12 +98,19 @@ class Slot:
         """Have `release` leave the contents in this process's memory, and not in the record."""
         self._is_hidden = True
 
-    def reveal(self, owner: str) -> None:
-        """Take back what `hide` kept for this owner, if nobody has used the slot since."""
-        kept = _hidden.pop(self._path, SlotRecord())
+    def hidden_contents(self, owner: str) -> SlotContents | None:
+        """What `hide` kept for this owner, if nobody has used the slot since."""
+        kept = _hidden.get(self._path, SlotRecord())
         is_untouched = replace(kept, contents=None) == self._found
-        if is_untouched and kept.contents and kept.contents.user.owner == owner:
-            self._contents = kept.contents
+        is_owners = kept.contents is not None and kept.contents.user.owner == owner
+        return kept.contents if is_untouched and is_owners else None
+
+    def reveal(self, owner: str) -> None:
+        """Take back the owner's hidden contents. Any others are about to be overwritten."""
+        contents = self.hidden_contents(owner)
+        _hidden.pop(self._path, None)
+        if contents:
+            self._contents = contents
             self._check_for_other_clients()
 
     def _check_for_other_clients(self) -> None:
@@ -136,9 +143,12 @@ class Slot:
     def invalidate(self) -> None:
         self._contents, self.saved_at = None, time.time()
 
-    def hand_to(self, user: SlotUser) -> None:
-        if self._contents:
-            self._contents = replace(self._contents, user=user)
+    def hand_to(self, user: SlotUser, tokens: Tokens) -> None:
+        """Make the contents this user's, who begins from them on the way to `tokens`."""
+        if held := self._contents:
+            may_be_others = held.is_borrowed or held.restored or held.user.owner != user.owner
+            is_borrowed = may_be_others and not starts_with(tokens, held.tokens)
+            self._contents = replace(held, user=user, is_borrowed=is_borrowed)
 
     def set_unsaved(self, boundary_id: BoundaryId | None) -> None:
         if self._contents:

@@ -1,10 +1,12 @@
 """Gathering what the slot and the cache have of some tokens, for `plan.py` to choose from."""
 
 from kvchat.backend.checkpoints.records import Checkpoint
+from kvchat.backend.images import ends_in_image
 from kvchat.backend.slots.checkpoints import SlotCheckpoints
 from kvchat.backend.slots.contents import SlotContents
 from kvchat.backend.slots.plan import (
     COLD,
+    Action,
     Start,
     answering_again,
     choose,
@@ -41,6 +43,9 @@ def find_start(
         kept = answering_again(held, namespace.key, tokens, slot.engine.draft_tokens)
     if kept == COLD:
         kept = from_slot(held, namespace.key, target, namespace.can_cut_back, ends_in_reply)
+    if kept.action is Action.REWIND and ends_in_image(target[: kept.position]):
+        # A request could end only before the image, and the engine has no way back to there.
+        kept = Start(Action.STEP_BACK, kept.position)
     if kept.position >= old - NEGLIGIBLE // 2 and len(target) - kept.position <= _NEARLY_THERE:
         return kept, kept.position
     checkpoints.wait_for_packing(target, kept.position)

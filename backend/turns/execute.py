@@ -89,7 +89,7 @@ class Executor:
     ) -> None:
         """Reach a prompt, and pass the reply's stream to `consume`.
 
-        That returns whether the turn goes on, as it does after a call to a tool.
+        `consume` returns whether another request goes on from this one, as after a call to a tool.
         """
         slot, policy, goes_on = self._slot, self._checkpoints.policy, False
 
@@ -179,7 +179,7 @@ class Executor:
             self._restore(start.checkpoint)
         if start.action is Action.COLD:
             slot.invalidate()
-        slot.hand_to(checkpoints.user)
+        slot.hand_to(checkpoints.user, tokens)
         self.from_disk |= slot.contents is not None and slot.contents.restored
         self.position = start.position
         if start.action is Action.REWIND:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from kvchat.backend.cache_policy import CachePolicy
 from kvchat.backend.checkpoints.records import BoundaryKind
+from kvchat.backend.images import ends_in_image
 from kvchat.backend.prompt.history import History, HistoryMessage
 from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.prompt.save_points import MIN_ATTACHMENT_TOKENS, Prompt, SavePoint, boundary_id
@@ -143,7 +144,8 @@ class JobGoals:
         elif awaits_results:
             tokens, kind = renderer.step_boundary(history), BoundaryKind.STEP
         elif awaits_reply:
-            tokens, kind = renderer.tokens(history)[:-1], BoundaryKind.RETRY
+            tokens = self._checkpoints.image_prompts.at_most(renderer.tokens(history)[:-1])
+            kind = BoundaryKind.RETRY
         else:
             tokens, kind = renderer.boundary(history), BoundaryKind.MESSAGE
         end_id = replace(boundary_id(job.policy, history, count, kind), latest=job.at_leaf)
@@ -171,7 +173,7 @@ class JobGoals:
             if not (can_cut_back and starts_with(self.tokens, tokens)):
                 wanted.append((tokens, count, BoundaryKind.CONTINUE))
         for tokens, after, kind in wanted:
-            if self._fits(len(tokens)):
+            if self._fits(len(tokens)) and not ends_in_image(tokens):
                 end = SavePoint(len(tokens), self._prompt.id(after, kind))
                 yield self._to(Purpose.SAVE, tokens, end, back_to_back=False)
 

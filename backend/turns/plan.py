@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from kvchat.backend.cache_policy import CachePolicy, Keep
 from kvchat.backend.checkpoints.records import THINNED, BoundaryKind
+from kvchat.backend.images import image_spans
 from kvchat.backend.prompt.save_points import MIN_PROGRESS_TOKENS, SavePoint
 from kvchat.backend.slots.plan import LONG_MESSAGE, Action, Start, step_size
 from kvchat.backend.tokens import NEGLIGIBLE, Tokens
@@ -160,7 +161,7 @@ class _Walk:
         goal, end = self._goal, self._goal.end
         if goal.purpose is Purpose.REPLY:
             if self._is_rest_long():
-                yield Prefill(len(goal.tokens) - _LAST_TOKENS)
+                yield Prefill(_last_request_start(goal.tokens))
             yield Generate()
         elif end is None:
             yield Prefill(len(goal.tokens))
@@ -236,6 +237,17 @@ class _Walk:
         if kind is BoundaryKind.PROGRESS:
             return max(MIN_PROGRESS_TOKENS, len(self._goal.tokens) // _MAX_PROGRESS_SAVES)
         return NEGLIGIBLE + 1 if kind is BoundaryKind.DIVERGENCE else self._costs.min_step
+
+
+def _last_request_start(prompt: Tokens) -> int:
+    """How much of a long prompt is read before the request that asks for the reply.
+
+    The save after the reply may have the engine read that request again. So an image is kept out
+    of it, if enough tokens follow the image for the engine to go back to.
+    """
+    start = max(len(prompt) - _LAST_TOKENS, 0)
+    after_images = max((image.stop + 1 for image in image_spans(prompt)), default=0)
+    return after_images if start < after_images <= len(prompt) - NEGLIGIBLE else start
 
 
 def _not_latest(point: SavePoint) -> SavePoint:

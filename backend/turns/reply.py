@@ -49,6 +49,7 @@ class Reply:
         # A reply that comes in several requests keeps the counts of the first.
         self._is_counted = request.outcome.has_output
         self._allowance = self._most_to_generate()
+        self._generated_before = request.outcome.completion_tokens or 0
 
     @property
     def larger_context(self) -> int | None:
@@ -94,7 +95,6 @@ class Reply:
     def run(self, slot: Slot) -> bool:
         """False if the reply ended only for want of room, and the rest is to be asked for."""
         request, outcome, checkpoints = self._request, self._request.outcome, self._checkpoints
-        before = outcome.completion_tokens or 0
         body = request_body(self._engine, request)
         if self._allowance:
             body["max_tokens"] = self._allowance
@@ -107,11 +107,16 @@ class Reply:
         if outcome.counts.cache_source == "disk" and reused and not self._is_counted:
             seconds = checkpoints.speed.read_seconds(reused)
             checkpoints.cache.boundary_index.add_savings(reused, seconds or 0)
-        used = (outcome.completion_tokens or 0) - before
-        if self._allowance is None or used < self._allowance or outcome.finish_reason != "length":
+        if not self._has_used_allowance:
             return True
         outcome.filled_context = self._context if self._allowance == self._room else None
         return False
+
+    @property
+    def _has_used_allowance(self) -> bool:
+        outcome, allowance = self._request.outcome, self._allowance
+        used = (outcome.completion_tokens or 0) - self._generated_before
+        return allowance is not None and used >= allowance and outcome.finish_reason == "length"
 
     def _report_refused_save(self) -> None:
         """No save follows this reply, so nothing else would tell that a checkpoint is missing."""
@@ -186,7 +191,7 @@ class Reply:
 
     def _stream(self, chunks: Chunks) -> bool:
         stream_reply(self._engine, self._request, chunks, self._on_chunk)
-        return bool(self._request.outcome.calls)
+        return bool(self._request.outcome.calls) or self._has_used_allowance
 
     def _on_chunk(self, chunk: Chunk) -> None:
         if chunk.generated:

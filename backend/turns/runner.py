@@ -170,8 +170,10 @@ class TurnRunner:
             if is_complete and (notice := budget_notice(engine, request)):
                 self._connector.tell_once(request.report, notice)
         except BaseException as error:
-            # A chat goes on from a reply that was stopped. A failure leaves the slot unknown.
-            was_stopped = outcome.has_output and not isinstance(error, KvchatError | _Outgrown)
+            # A stopped reply is saved, since the chat goes on from it. A failure leaves the slot
+            # unknown, and a reply that queues again has not ended.
+            is_stop = not isinstance(error, KvchatError | _Outgrown | Rejoin)
+            was_stopped = is_stop and outcome.has_output
             raise
         finally:
             if (is_complete or was_stopped) and (answered := request.next_history(was_stopped)):

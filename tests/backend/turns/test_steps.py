@@ -65,7 +65,9 @@ def test_reading_only_goes_forward_and_saves_what_was_read(
             position, is_held = step.length, True
         elif isinstance(step, Save | SaveInAPause):
             assert step.point.position == position > saved
-            assert policy.keep is Keep.CHECKPOINTS or purpose is Purpose.HOLD
+            is_before_question = step.point.kind.name in ("MESSAGE", "ATTACHMENTS", "DIVERGENCE")
+            is_piles = policy.keep is Keep.ATTACHMENTS and is_before_question
+            assert policy.keep is Keep.CHECKPOINTS or purpose is Purpose.HOLD or is_piles
     assert (steps[-1] == Generate()) == (purpose is Purpose.REPLY)
     assert position < LENGTH or purpose is not Purpose.REPLY
 
