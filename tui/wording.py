@@ -1,5 +1,6 @@
 """Phrases that the command line and the app share."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kvchat.backend.units import format_seconds
@@ -7,11 +8,26 @@ from kvchat.sessions.chat.records import CHANGE_WORDS, Attachment, ImportSummary
 from kvchat.sessions.exchange.exporters.text import local_time
 
 if TYPE_CHECKING:
+    from kvchat.sessions.attachments.material import Material
     from kvchat.sessions.conversation.toolbox import SetReport
 
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def describe_tokens(count: int, is_estimate: bool) -> str:
+    return f"{'about ' if is_estimate else ''}{counted(count, 'token')}"
+
+
+def material_facts(
+    material: "Material", sent: Sequence[Attachment], tokens: int, is_estimate: bool
+) -> list[str]:
+    """What attaching `material` costs, and what it holds. `sent` may be only its changes."""
+    from kvchat.sessions.attachments.changes import describe_sent
+
+    in_part = describe_sent(material.attachments, sent)
+    return [describe_tokens(tokens, is_estimate), *([in_part] if in_part else material.facts)]
 
 
 def describe_import(summary: ImportSummary) -> str:
@@ -39,9 +55,14 @@ def describe_shortening(tokens: int, seconds: float | None) -> str:
 def describe_tool_set(report: "SetReport") -> str:
     if not report.tools:
         return "no tools"
-    tokens = f"{'about ' if report.is_estimate else ''}{report.tokens:,} tokens"
+    tokens = describe_tokens(report.tokens, report.is_estimate)
     changed = " · changed since" if report.has_changed else ""
     return f"{counted(len(report.tools), 'tool')} · {tokens}{changed}"
+
+
+def is_file_name(attachment_name: str) -> bool:
+    """False for the name of a fetched page or a command's output, whose slashes are no folders."""
+    return not (attachment_name.startswith("$ ") or "://" in attachment_name)
 
 
 def attachment_size(file: Attachment) -> str:

@@ -17,9 +17,8 @@ _MAX_COUNTED_FILES = 300
 
 class Excess(NamedTuple):
     message: Message
-    # What all its attachments take, and the most that they could take in this chat.
-    attached_tokens: int
-    # None if the server does not tell the size of its context.
+    # The most tokens that its attachments could take in this chat. None if the server does not
+    # tell the size of its context.
     room: int | None
     # Whether the message would fit once the turns before it were summarised or left out.
     shortening_can_help: bool
@@ -39,7 +38,7 @@ def excess_of(conversation: Conversation, overflow: ContextOverflow) -> Excess |
     attached = conversation.count_attached(message.attachments)[0]
     has_earlier_turns = len(conversation.context_path()) > 1
     if size is None:
-        return Excess(message, attached, None, has_earlier_turns)
+        return Excess(message, None, has_earlier_turns)
     history = conversation.history(message.id)
     unavoidable = conversation.count_tokens(preamble(history) + message.text)[0]
     if overflow.prompt_tokens:
@@ -49,7 +48,7 @@ def excess_of(conversation: Conversation, overflow: ContextOverflow) -> Excess |
         other = unavoidable + conversation.count_tokens(earlier)[0]
     usable = size - min(_REPLY_TOKENS, size // 8)
     can_help = has_earlier_turns and attached + unavoidable < usable
-    return Excess(message, attached, max(usable - other, 0), can_help)
+    return Excess(message, max(usable - other, 0), can_help)
 
 
 def file_sizes(conversation: Conversation, attachments: Sequence[Attachment]) -> list[FileSize]:

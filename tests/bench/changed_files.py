@@ -13,7 +13,7 @@ from kvchat.backend.engine.state import stop_engine
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
-from kvchat.tui.cli.launch import _SWITCH_SECONDS
+from kvchat.tui.cli.start_app import _SWITCH_SECONDS
 from tests.bench.harness import fresh_home, ms, question
 from tests.bench.report import at_most
 from tests.support.chats import words

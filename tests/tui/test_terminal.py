@@ -39,7 +39,7 @@ def has_ended(process):
 
 
 def test_the_first_frame_needs_no_heavy_module():
-    script = "import sys, kvchat.tui.cli.main, kvchat.tui.cli.launch, kvchat.tui.app\n"
+    script = "import sys, kvchat.tui.cli.main, kvchat.tui.cli.start_app, kvchat.tui.app\n"
     script += "print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "textual.app" in loaded and not HEAVY & set(loaded)

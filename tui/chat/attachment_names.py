@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from kvchat.sessions.attachments.sources import Address, shown_name, source_name
 from kvchat.sessions.chat.records import Attachment, Message
 from kvchat.tui.chat.mentions import mentioned_names
+from kvchat.tui.wording import is_file_name
 
 
 def kept_by_edit(original: Message, text: str, detached: frozenset[int]) -> tuple[Attachment, ...]:
@@ -64,7 +65,7 @@ def _spellings(name: str) -> Iterator[str]:
 def _is_within(name: str, pattern: str) -> bool:
     if name == pattern:
         return True
-    is_from_a_file = not (name.startswith("$ ") or "://" in name)
+    is_from_a_file = is_file_name(name)
     if pattern == ".":
         from kvchat.sessions.attachments.images import IMAGE_SUFFIXES
 

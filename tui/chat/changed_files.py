@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvchat.backend.errors import KvchatError
 from kvchat.sessions.chat.records import Attachment
-from kvchat.tui.chat.draft import Draft
 from kvchat.tui.chat.view_model import ChatViewModel
 from kvchat.tui.jobs import JobRunner
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.rows import Span
-from kvchat.tui.wording import counted
+from kvchat.tui.wording import counted, describe_tokens
 
 if TYPE_CHECKING:
     from kvchat.sessions.attachments.changes import FileChanges
 
-# After a look, the next waits this many times as long as it took, to leave the CPU to the engine.
+# A "look" is one search for changed files. To leave the CPU to the engine, the pause after a look
+# is this many times as long as the look: 0.3 s after one of 10 ms.
 _REST_FACTOR = 30
 _NAMES_SHOWN = 20
 
@@ -94,11 +94,11 @@ class ChangedFiles:
             title = f"{counted(len(files), 'file')} changed"
             names = one_line(", ".join(files[:_NAMES_SHOWN]))
             them = "it" if len(files) == 1 else "them"
-            if unsent_drafts(chat)[0].leaves_changes_out:
+            if chat.unsent_drafts[0].leaves_changes_out:
                 facts = f" · left out of this message · {key} puts {them} back · {names}"
                 lines.append([(title, "warning"), (facts, "muted")])
             else:
-                cost: Span = (f" · {_tokens(*report.tokens)}", "muted")
+                cost: Span = (f" · {describe_tokens(*report.tokens)}", "muted")
                 if size and report.tokens[0] > size - chat.meter.filled:
                     cost = (f"{cost[0]}, too long", "warning")
                 facts = f" · {key} leaves {them} out · {names}"
@@ -134,12 +134,3 @@ class ChangedFiles:
         # Sending looks again, and shows the error if it happens then too.
         self._report, seconds = (None, 1.0) if isinstance(result, KvchatError) else result
         self._next_look = time.monotonic() + min(seconds * _REST_FACTOR, 5.0)
-
-
-def unsent_drafts(chat: ChatViewModel) -> list[Draft]:
-    """In the order of sending. A queued message takes the changes when its turn comes."""
-    return [*(queued.draft for queued in chat.queue), chat.draft]
-
-
-def _tokens(count: int, is_estimate: bool) -> str:
-    return f"{'about ' if is_estimate else ''}{counted(count, 'token')}"

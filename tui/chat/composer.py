@@ -4,18 +4,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice, ignore
 from kvchat.sessions.attachments.sources import Address, Source, source_name
-from kvchat.sessions.chat.drafts import StoredDraft
 from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Attachment, Message
 from kvchat.sessions.errors import NoMatch
 from kvchat.tui.chat.attachment_names import detached_mentions, kept_by_edit, positions_named
 from kvchat.tui.chat.changed_files import ChangedFiles
-from kvchat.tui.chat.draft import Draft, Outgoing, from_stored, joined, to_stored
+from kvchat.tui.chat.draft import Draft, Outgoing, joined
 from kvchat.tui.chat.files import Pending, PendingMaterial, pending_name
 from kvchat.tui.chat.mentions import (
     find_mentions,
@@ -29,31 +27,32 @@ from kvchat.tui.printable import one_line
 from kvchat.tui.render.rows import Span
 from kvchat.tui.widgets.editor import Editor
 
-if TYPE_CHECKING:
-    from kvchat.sessions.store.chats import Store
-
 
 class Composer:
-    """Owns the exchange of text between the one editor, each chat's draft and the store."""
+    """Owns the exchange of text between the one editor and each chat's draft.
+
+    `is_command` says whether Enter would run a text as a built-in slash command.
+    """
 
     def __init__(
-        self, editor: Editor, jobs: JobRunner, store: "Store", chat: ChatViewModel
+        self,
+        editor: Editor,
+        jobs: JobRunner,
+        chat: ChatViewModel,
+        is_command: Callable[[str], bool],
     ) -> None:
         self._jobs = jobs
         self._material = PendingMaterial(jobs, self.read_ahead)
         self.changed_files = ChangedFiles(jobs)
-        # Paths in the draft that name nothing, and those warned of, each with its draft's text.
+        # The @paths in the draft that match no file.
         self._missing: list[str] = []
+        # The missing paths that the user was warned of, each with the draft's text at that time.
         self._warned_of: set[tuple[str, str]] = set()
         self._editor = editor
-        self._store = store
+        self._is_command = is_command
         self._chat = chat
         # The editor's text when it was last exchanged with the draft: either side may change it.
         self._last_synced = ""
-        # For each chat, its drafts in the store that this window has read or written, and what the
-        # window held at that time. They differ when several drafts were joined on loading.
-        self._in_store: dict[str | None, list[StoredDraft]] = {}
-        self._saved: dict[str | None, list[StoredDraft]] = {}
         self._read_ahead_of: object = None
         # The draft that the latest /attach or !command adds to, even if it is sent meanwhile.
         self._attaching_to: Draft | None = None
@@ -62,22 +61,6 @@ class Composer:
     def text(self) -> str:
         """What is in the editor, with its pastes unfolded."""
         return self._editor.whole_text
-
-    def load(self, chat: ChatViewModel) -> None:
-        """Give a newly opened chat the draft that it was left with."""
-        key, pastes = _draft_key(chat), self._editor.pastes
-        self._in_store[key] = self._store.drafts(key)
-        chat.draft = from_stored(self._in_store[key], pastes, chat.conversation.tree)
-        self._saved[key] = to_stored(chat.draft, pastes)
-
-    def forget(self, chat: ChatViewModel) -> None:
-        """Leave a chat's stored draft as it is, for whichever window opens the chat next."""
-        self._in_store.pop(_draft_key(chat), None)
-        self._saved.pop(_draft_key(chat), None)
-
-    def store_again(self, chat: ChatViewModel) -> None:
-        """Have the next save write a chat's draft even if it has not changed."""
-        self._saved.pop(_draft_key(chat), None)
 
     @contextmanager
     def draft_set_aside(self) -> Iterator[None]:
@@ -114,29 +97,8 @@ class Composer:
             )
         self._show()
 
-    def save(self, chats: Iterable[ChatViewModel]) -> None:
-        """Store each chat's draft and queued messages."""
-        for key, drafts in self._unsent(chats).items():
-            if drafts != self._saved.get(key, []):
-                self._store.save_drafts(key, drafts, replacing=self._in_store.get(key, []))
-                self._in_store[key] = self._saved[key] = drafts
-
-    def unsent_text(self, chats: Iterable[ChatViewModel]) -> str:
-        drafts = (draft for drafts in self._unsent(chats).values() for draft in drafts)
-        return "\n".join(draft.text for draft in drafts if draft.text)
-
-    def _unsent(self, chats: Iterable[ChatViewModel]) -> dict[str | None, list[StoredDraft]]:
-        self.sync()
-        # Once the new chat is stored, its draft must leave the place that new chats share.
-        unsent: dict[str | None, list[StoredDraft]] = {None: []} if None in self._saved else {}
-        for chat in chats:
-            for draft in (*(queued.draft for queued in chat.queue), chat.draft):
-                stored = to_stored(draft, self._editor.pastes)
-                unsent.setdefault(_draft_key(chat), []).extend(stored)
-        return unsent
-
     def tray_lines(self) -> list[list[Span]]:
-        """What will go with the message, its cost, and what it names in vain."""
+        """The draft's attachments, their size in tokens, and any @paths that match no file."""
         missing = [
             [(f"@{one_line(name)}", "warning"), (" · no such file", "muted")]
             for name in self._missing
@@ -153,6 +115,10 @@ class Composer:
 
     def _attached(self) -> list[Attachment]:
         return [*self.kept_attachments, *self._material.attachments]
+
+    def sources_named_in(self, argument: str) -> list[Source]:
+        """What a command's argument names with @. As in a message, folded pastes do not count."""
+        return find_mentions(self._editor.pastes.remove_from(argument)).sources
 
     def add_sources(self, sources: Iterable[Source]) -> None:
         """Add to the next message. Each one's line above the editor says if it cannot be read."""
@@ -240,7 +206,10 @@ class Composer:
             return read_clipboard()
 
         def failed(error: KvchatError) -> None:
-            self._editor.action_paste() if self._editor.app.clipboard else chat.show_error(error)
+            if self._editor.app.clipboard:
+                self._editor.action_paste()
+            else:
+                chat.show_error(error)
 
         self._jobs.run(read, lambda image: self._add(chat.draft, image), failed)
 
@@ -328,7 +297,7 @@ class Composer:
         return text if text.strip() else ""
 
     def _named(self, draft: Draft) -> tuple[list[Pending], list[str]]:
-        """What goes with the draft, and the paths in it that name nothing."""
+        """The draft's files, and the @paths in its text that match no file."""
         if draft.editing and draft.editing.role != "user":
             return [], []
         # An edit keeps the text that was attached at the time, not what the file holds now.
@@ -350,7 +319,8 @@ class Composer:
     def _track(self) -> list[Pending]:
         chat = self._chat
         files, self._missing = self._named(chat.draft)
-        if self.shell_command is not None or chat.draft.shown.startswith("/attach"):
+        # An @path in a command attaches nothing.
+        if self.shell_command is not None or self._is_command(chat.draft.shown):
             files, self._missing = list(chat.draft.files), []
         conversation = chat.conversation
         only_changes = partial(
@@ -399,7 +369,7 @@ class Composer:
         return attachments_of(materials)
 
     def _warn_once(self, draft: Draft, names: list[str]) -> None:
-        """Raises KvchatError for paths that name nothing, unless it did for this very text."""
+        """Raise KvchatError for paths that match no file, but only once for the same text."""
         if new := [name for name in names if (draft.shown, name) not in self._warned_of]:
             self._warned_of.update((draft.shown, name) for name in new)
             problem = f"No file matches {', '.join(map(mention, new))}, so nothing was sent."
@@ -444,7 +414,3 @@ class Composer:
         self._last_synced = draft.shown
         self._editor.put(draft.shown, undoable=undoable)
         self._track()
-
-
-def _draft_key(chat: ChatViewModel) -> str | None:
-    return chat.conversation.chat.id if chat.conversation.stored else None

@@ -11,7 +11,9 @@ from kvchat.backend.errors import KvchatError
 from kvchat.sessions.chat.records import Message, Role
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.chat.composer import Composer
+from kvchat.tui.chat.draft_storage import DraftStorage
 from kvchat.tui.chat.pending_writes import PendingWrites
+from kvchat.tui.chat.side_questions import shown_side_questions
 from kvchat.tui.chat.view_model import STARTING, ChatViewModel, Job
 from kvchat.tui.failures import explain
 
@@ -45,9 +47,10 @@ class ChatController:
         # While an action runs that may have waited: the message under the cursor when it was asked.
         self._selected_then: list[Message | None] = []
         self.chat = ChatViewModel(conversation, view.jobs, self.writes)
-        self.composer = Composer(view.editor, view.jobs, workspace.store, self.chat)
+        self.composer = Composer(view.editor, view.jobs, self.chat, view.is_command)
+        self._drafts = DraftStorage(workspace.store, view.editor.pastes)
         self._chats = {conversation.chat.id: self.chat}
-        self.composer.load(self.chat)
+        self._drafts.load(self.chat)
         self.composer.sync()
 
     @property
@@ -76,10 +79,10 @@ class ChatController:
         if leaving.deleted_elsewhere or not leaving.conversation.stored:
             # Its draft stays in the store, where the next new chat finds it.
             self._chats.pop(leaving.conversation.chat.id, None)
-            self.composer.forget(leaving)
+            self._drafts.forget(leaving)
         if chat is None:
             chat = ChatViewModel(conversation, self._view.jobs, self.writes)
-            self.composer.load(chat)
+            self._drafts.load(chat)
         self.chat = self._chats[conversation.chat.id] = chat
         self.composer.switch(chat)
         chat.context_changed()
@@ -108,7 +111,7 @@ class ChatController:
         changed = self.chat.take_in_changes()
         if changed and self.chat.deleted_elsewhere:
             # The stored draft went with the chat. Stored again, it becomes the new chat's.
-            self.composer.store_again(self.chat)
+            self._drafts.store_again(self.chat)
             self.save_drafts()
         return changed
 
@@ -131,10 +134,12 @@ class ChatController:
         self.writes.in_turn(self.save_drafts_now)
 
     def save_drafts_now(self) -> None:
-        self.composer.save(self._chats.values())
+        self.composer.sync()
+        self._drafts.save(self._chats.values())
 
     def unsent_text(self) -> str:
-        return self.composer.unsent_text(self._chats.values())
+        self.composer.sync()
+        return self._drafts.unsent_text(self._chats.values())
 
     def busy_elsewhere(self) -> list[ChatViewModel]:
         return [chat for chat in self._chats.values() if chat.busy and chat is not self.chat]
@@ -148,6 +153,13 @@ class ChatController:
                 return message
         missing = {"assistant": "reply", "user": "message of yours"}.get(role or "", "message")
         raise KvchatError(f"This chat has no {missing} yet.", "Send a message first.")
+
+    def shown_reply(self) -> Message:
+        """As `target("assistant")`, but a side answer that is shown below the chat comes last."""
+        conversation = self.conversation
+        asides = shown_side_questions(conversation.tree, conversation.path())
+        answers = [each for each in asides if each.role == "assistant"]
+        return answers[-1] if answers and not self.selected_message else self.target("assistant")
 
     def require_idle(self) -> None:
         if self.chat.busy:

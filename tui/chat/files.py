@@ -10,6 +10,7 @@ from kvchat.sessions.chat.records import Attachment
 from kvchat.tui.jobs import JobRunner
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.rows import Span
+from kvchat.tui.wording import material_facts
 
 if TYPE_CHECKING:
     from kvchat.sessions.attachments.material import Material
@@ -17,14 +18,14 @@ if TYPE_CHECKING:
 # Something to read, or what has been read and cannot be again: a command's output, a fetched page.
 Pending: TypeAlias = "Source | Material"
 # Gives a number of tokens, and whether it is an estimate.
-Counter = Callable[[Sequence[Attachment]], tuple[int, bool]]
+TokenCounter = Callable[[Sequence[Attachment]], tuple[int, bool]]
 # Gives what would be sent of some attachments: of files that the model has, only their changes.
 OnlyChanges = Callable[[Sequence[Attachment]], tuple[Attachment, ...]]
 
 
 class _Cost(NamedTuple):
     tokens: int
-    estimated: bool
+    is_estimate: bool
     material: "Material"
     sent: tuple[Attachment, ...]
 
@@ -51,7 +52,11 @@ class PendingMaterial:
         return known[1]
 
     def track(
-        self, items: Iterable[Pending], count: Counter, only_changes: OnlyChanges, engine: object
+        self,
+        items: Iterable[Pending],
+        count: TokenCounter,
+        only_changes: OnlyChanges,
+        engine: object,
     ) -> None:
         """Measure what is new, or all for another `engine`, and forget what is no longer named."""
         known, self._costs = self._costs, {}
@@ -101,7 +106,7 @@ class PendingMaterial:
             lines.insert(0, [(f"Too long: {problem}", "warning"), (" · send to choose", "muted")])
         return lines
 
-    def _measure(self, item: Pending, count: Counter, only_changes: OnlyChanges) -> _Cost:
+    def _measure(self, item: Pending, count: TokenCounter, only_changes: OnlyChanges) -> _Cost:
         material = self.read(item)
         sent = only_changes(material.attachments)
         return _Cost(*count(sent), material, sent)
@@ -134,11 +139,5 @@ def _described(item: Pending, cost: _Cost | KvchatError | None) -> Span:
         return " · counting tokens…", "muted"
     if isinstance(cost, KvchatError):
         return f" · {one_line(cost.problem)}", "error"
-    from kvchat.sessions.attachments.changes import describe_sent
-
-    sent = describe_sent(cost.material.attachments, cost.sent)
-    facts = [
-        f"{'about ' if cost.estimated else ''}{cost.tokens:,} tokens",
-        *([sent] if sent else cost.material.facts),
-    ]
-    return "".join(f" · {fact}" for fact in facts), "muted"
+    facts = material_facts(cost.material, cost.sent, cost.tokens, cost.is_estimate)
+    return "".join(f" · {one_line(fact)}" for fact in facts), "muted"

@@ -25,6 +25,9 @@ class ChatView(Protocol):
     def is_active(self) -> bool:
         """False while another screen covers the chat."""
 
+    def is_command(self, shown: str) -> bool:
+        """Whether Enter would run this text as a built-in slash command."""
+
     def redraw(self) -> None: ...
 
     def flash(self, text: str) -> None:

@@ -101,6 +101,11 @@ class ChatViewModel:
         self.stopping = False
         self._afterwards: Callable[[], None] | None = None
 
+    @property
+    def unsent_drafts(self) -> list[Draft]:
+        """The queued messages and then the draft, in the order in which they will be sent."""
+        return [*(queued.draft for queued in self.queue), self.draft]
+
     def show_note(self, text: str, detail: str = "") -> None:
         self._add_note(Note(text, detail))
 

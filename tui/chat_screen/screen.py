@@ -122,6 +122,12 @@ class ChatScreen(Screen[None], inherit_bindings=False):
         )
         self._draw_input()
 
+    def is_command(self, shown: str) -> bool:
+        if self.controller and _is_edited_message(self.controller, shown):
+            return False
+        typed = registry.parse(shown)
+        return typed is not None and registry.is_built_in(typed[0])
+
     def show_error(self, error: KvchatError) -> None:
         if self.controller:
             self.controller.chat.show_error(error)

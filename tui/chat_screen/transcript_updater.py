@@ -1,7 +1,8 @@
 """What the transcript lists for a chat: its messages, with kvchat's own notes among them."""
 
 from kvchat.sessions.chat.records import ChatRecord, Message
-from kvchat.sessions.chat.tree import Tree, last_finished_turn
+from kvchat.sessions.chat.tree import Tree
+from kvchat.tui.chat.side_questions import is_shown_aside, shown_side_questions
 from kvchat.tui.chat.view_model import ChatViewModel
 from kvchat.tui.keys import Keymap
 from kvchat.tui.render.entries import Entry, MessageEntry, Note, has_several_models
@@ -58,12 +59,12 @@ class TranscriptUpdater:
                 waiting = []
             entries.append(self._entry(chat, message, last=message is path[-1]))
             waiting += notes.get(message.id, ())
-        asides = [] if edited else _side_questions(tree, path)
+        asides = [] if edited else shown_side_questions(tree, path)
         return [*entries, *waiting, *(self._entry(chat, each, last=False) for each in asides)]
 
     def _entry(self, chat: ChatViewModel, message: Message, last: bool) -> MessageEntry:
         conversation = chat.conversation
-        is_aside = _is_aside(conversation.tree, message, conversation.leaf)
+        is_aside = is_shown_aside(conversation.tree, message, conversation.leaf)
         streaming = chat.busy and (last or is_aside) and message.status == "streaming"
         if streaming and chat.partial_reply and chat.partial_reply.id == message.id:
             message = chat.partial_reply.message()
@@ -75,24 +76,6 @@ class TranscriptUpdater:
             model = _writing_model(chat) if streaming else message.run and message.run.model
             entry = entry._replace(model=model or "")
         return entry if conversation.workspace.config.ui.counts else _without_counts(entry)
-
-
-def _side_questions(tree: Tree, path: list[Message]) -> list[Message]:
-    """Those asked since the branch's last message, each followed by its answer."""
-    if (end := last_finished_turn(path)) is None:
-        return []
-    since = path[-1].created_at or 0
-    asides = (each for each in tree.children(end.id) if each.role == "user" and tree.is_aside(each))
-    asked = [each for each in asides if end is path[-1] or (each.created_at or 0) > since]
-    return [each for question in asked for each in (question, *tree.children(question.id)[-1:])]
-
-
-def _is_aside(tree: Tree, message: Message, leaf: Message | None) -> bool:
-    """Whether it is a side question or its answer, and the user has not gone into that branch."""
-    is_answer = message.role == "assistant" and message.parent_id is not None
-    question = tree[message.parent_id or ""] if is_answer else message
-    is_entered = leaf is not None and question.id in (leaf.id, leaf.parent_id)
-    return question.role == "user" and tree.is_aside(question) and not is_entered
 
 
 def _without_counts(entry: MessageEntry) -> MessageEntry:

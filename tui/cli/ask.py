@@ -2,9 +2,8 @@
 
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import click
 
@@ -13,21 +12,14 @@ from kvchat.backend.errors import ContextOverflow, KvchatError
 from kvchat.sessions.errors import NotFound, SchemaViolation
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli import inputs
+from kvchat.tui.cli.ask_overflow import SHORTENINGS, OverflowChoice, with_advice_on_files
 from kvchat.tui.cli.changed_files import name_changed_files, offer_fresh_start
 from kvchat.tui.cli.options import allow_option, chat_options, json_option, tools_option
-from kvchat.tui.cli.output import note
 from kvchat.tui.cli.reply_printer import INCOMPLETE, ReplyPrinter
-from kvchat.tui.wording import describe_shortening
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
     from kvchat.sessions.conversation.model_chat import Shortening
-
-_OVERFLOW = {"compact": "summarise the older turns", "latest": "keep only the latest turns"}
-_FOR_PILES = (
-    "To ask about each file separately, use --each in place of --attach. "
-    "To let the model search the files, use --tools files --allow files."
-)
 
 
 @click.command(cls=inputs.AttachingCommand)
@@ -68,7 +60,7 @@ _FOR_PILES = (
 @click.option("--no-stdin", is_flag=True, help="Leave piped input unread.")
 @click.option(
     "--overflow",
-    type=click.Choice(list(_OVERFLOW)),
+    type=click.Choice(list(SHORTENINGS)),
     help="If the chat outgrows the context: summarise its older turns, or leave them out.",
 )
 @click.option("--logprobs", is_flag=True, help="Add each token's log-probability to the JSON.")
@@ -100,13 +92,20 @@ def ask(
     """Send one message and print the reply. Piped input is added to TEXT."""
     chat = _chosen_chat(chat, latest)
     again = "--retry" if retry else "--continue" if extend else None
+    if each and (chat or again or at or overflow):
+        raise click.UsageError(
+            "--each stores no chat, so leave out -c, --chat, --at, --retry, --continue "
+            "and --overflow."
+        )
+    if len(each) > 1:
+        raise click.UsageError("Give --each once. Several paths may follow it.")
     if chat is None and (again or at not in (None, "root")):
         hint = "To send a new message to the latest chat, use -c." if extend and words else ""
         raise click.UsageError(f"{again or '--at'} needs -c or --chat CHAT. {hint}".strip())
     if again and (words or prompt or attach or (retry and extend) or at == "root"):
         raise click.UsageError(f"{again} takes no new message, and --at must name an old one.")
-    if each and (chat or again or at or overflow or len(each) > 1):
-        raise click.UsageError("--each takes one source, and goes on in no chat.")
+    if extract and schema_file:
+        raise click.UsageError("--schema gives plain JSON and no code block. Leave out --extract.")
     if inputs.is_piped_attached(attach) and no_stdin:
         raise click.UsageError("--attach - reads piped input, which --no-stdin leaves unread.")
     reads_pipe = not (no_stdin or inputs.is_piped_attached(attach))
@@ -122,7 +121,8 @@ def ask(
             raise click.UsageError("Give the question as TEXT, or pipe it in.")
         shared = inputs.read_materials(attach)
         question = PileQuestion(text, *shared, settings, schema, logprobs, tool_sets, allow)
-        click.get_current_context().exit(ask_each(files, question, not no_save, as_json, extract))
+        status = ask_each(files, question, saves=not no_save, as_json=as_json, extracts=extract)
+        click.get_current_context().exit(status)
     from kvchat.sessions.conversation.editing import ACTIVE
     from kvchat.sessions.workspace import Workspace
 
@@ -143,13 +143,11 @@ def ask(
             attach, lambda: conversation.changed_files(after)
         )
         conversation.needs_logprobs = logprobs
-        conversation.on_overflow = _OverflowChoice(conversation, overflow, printer)
-        if tool_sets is not None:
-            conversation.tools.use(*tool_sets, listener=printer)
-        if allow:
-            conversation.tools.allow(*allow)
-        # Text cannot be taken back from a pipe, so a reply that may be replaced is held until it
-        # is final: one that must follow a schema after tools, or whose prompt a server may cut.
+        conversation.on_overflow = OverflowChoice(conversation, overflow, printer)
+        inputs.apply_tool_flags(conversation, tool_sets, allow, printer)
+        # Printed text cannot be taken back, so a reply that may be replaced is held until it is
+        # final. After tool calls, the model may be asked again to follow the schema. And a server
+        # may silently cut the prompt, in which case the chat is shortened and asked again.
         has_late_schema = schema is not None and bool(conversation.chat.tools.tools)
         may_be_cut = bool(overflow) and isinstance(conversation.target(), ServerTarget)
         printer.prints_last_reply_only = has_late_schema or (may_be_cut and not sys.stdout.isatty())
@@ -197,54 +195,11 @@ def _chosen_chat(chat: str | None, latest: bool) -> str | None:
     return next(iter(chosen), None)
 
 
-@dataclass
-class _OverflowChoice:
-    """How to make room: as --overflow says, or as the user chooses the first time."""
-
-    conversation: "Conversation"
-    way: "Shortening | None"
-    printer: ReplyPrinter
-
-    def __call__(self, error: ContextOverflow) -> "Shortening | None":
-        self.printer.clear()
-        if _files_cannot_fit(self.conversation, error):
-            return None
-        self.way = self.way or _offer(self.conversation, error)
-        if self.way:
-            note("The chat outgrew the context.")
-        return self.way
-
-
-def _offer(conversation: "Conversation", error: ContextOverflow) -> "Shortening | None":
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        return None
-    from kvchat.sessions.conversation.costs import suggested_way
-
-    costs = conversation.shortening_costs(error.context_size, error.prompt_tokens)
-    note(error.problem)
-    for way, what in _OVERFLOW.items():
-        note(f"  {way}: {what}, {describe_shortening(*costs[way])}")
-    choices = click.Choice([*_OVERFLOW, "cancel"])
-    default = suggested_way(costs) or "cancel"
-    choice = click.prompt("Make room", default=default, type=choices, err=True)
-    return None if choice == "cancel" else cast("Shortening", choice)
-
-
-def _files_cannot_fit(conversation: "Conversation", error: ContextOverflow) -> bool:
-    """Whether the last message has attachments, and would not fit even in an empty chat."""
-    from kvchat.sessions.conversation.excess import excess_of
-
-    excess = excess_of(conversation, error)
-    return excess is not None and not excess.shortening_can_help
-
-
 def _with_resume_command(
     error: KvchatError, conversation: "Conversation", posted: bool
 ) -> KvchatError:
-    if isinstance(error, ContextOverflow) and conversation.leaf and conversation.leaf.attachments:
-        can_shorten = not _files_cannot_fit(conversation, error)
-        first = error.next_step if can_shorten else "Attach less, or raise --ctx-size."
-        error = KvchatError(error.problem, f"{first}\n{_FOR_PILES}")
+    if isinstance(error, ContextOverflow):
+        error = with_advice_on_files(error, conversation)
     if conversation.is_temporary or isinstance(error, SchemaViolation):
         return KvchatError(error.problem, error.next_step)
     command, leaf = f"kvchat ask --chat {conversation.chat.id}", conversation.leaf

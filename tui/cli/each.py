@@ -43,7 +43,7 @@ class PileQuestion:
 def ask_each(
     files: Sequence[PileFile], question: PileQuestion, saves: bool, as_json: bool, extracts: bool
 ) -> int:
-    """Returns the exit status."""
+    """Ask about each file in turn, and return the exit status. `saves` allows checkpoints."""
     left_out = [LeftOut(each.source, each.left_out) for each in files if each.left_out]
     wanted = [each for each in files if not each.left_out]
     with Workspace() as workspace:
@@ -81,7 +81,7 @@ class _Run:
         self._as_json = as_json
         self._extracts = extracts
         self._has_started = False
-        # Why saving has just stopped. It is told once the reply has been printed.
+        # Why no more checkpoints are saved. The user is told after the current reply.
         self._limit_reached: str | None = None
 
     def ask_about(self, file: PileFile, progress: str) -> str | None:
@@ -98,7 +98,11 @@ class _Run:
             note(f"  left out: {material.left_out_summary}")
         if encoding := material.attachments[0].encoding:
             note(f"  read as {encoding}")
-        attachments = (*self._question.attachments, *material.attachments)
+        # A file of the pile may also have been given with --attach, and is then sent only once.
+        shared = self._question.attachments
+        known = set(map(_content, shared))
+        own = [each for each in material.attachments if _content(each) not in known]
+        attachments = (*shared, *own)
         chat = self._new_chat(attachments)
         try:
             self._answer(file, chat, attachments)
@@ -116,15 +120,12 @@ class _Run:
         return None
 
     def _new_chat(self, attachments: Sequence[Attachment]) -> PileChat:
-        """What fails here would fail for every file, and so ends the run."""
+        """An error from here would happen for every file, so it is left to end the run."""
         question = self._question
         chat = PileChat(self._workspace, question.settings, attachments, self._saves)
         chat.needs_logprobs = question.logprobs
         with QuietProgress() as progress:
-            if question.tool_sets is not None:
-                chat.tools.use(*question.tool_sets, listener=progress)
-            if question.allow:
-                chat.tools.allow(*question.allow)
+            inputs.apply_tool_flags(chat, question.tool_sets, question.allow, progress)
             if not self._has_started:
                 chat.start_engine(progress)
                 progress.clear()
@@ -161,7 +162,16 @@ class _Run:
             fields = result_fields(None, leaf)
         else:
             fields = dict.fromkeys(result_fields(None, Message("", None, "assistant", "")))
+        # Every line has the same fields, whether or not its file failed.
+        if self._question.logprobs:
+            fields.setdefault("logprobs", None)
+        if self._extracts:
+            fields["code"] = None
         _print_line(file, error.problem, fields | {"steps": []})
+
+
+def _content(attachment: Attachment) -> object:
+    return attachment.name, attachment.text, attachment.image
 
 
 def _print_line(file: PileFile, error: str | None, fields: dict[str, object]) -> None:

@@ -1,4 +1,4 @@
-"""What `kvchat ask` reads besides its arguments: attachments, a schema and piped input."""
+"""What `kvchat ask` gives the model besides TEXT: attachments, piped input, a schema and tools."""
 
 import json
 import os
@@ -15,10 +15,12 @@ import click
 
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.home import Home
+from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Attachment
 from kvchat.sessions.errors import InputError
 from kvchat.tui.cli.options import read_option_file
 from kvchat.tui.cli.output import note
+from kvchat.tui.wording import material_facts
 
 if TYPE_CHECKING:
     from kvchat.sessions.attachments.changes import FileChanges
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
     from kvchat.sessions.attachments.piles import PileFile
     from kvchat.sessions.conversation.conversation import Conversation
 
-_MOST_PIPED_BYTES = 80_000_000
+_MAX_PIPED_BYTES = 80_000_000
 _SOCKET_WAIT_SECONDS = 3
 _SILENT_SECONDS = 2.0
 # Joins the paths that follow one `--attach` or `--each`. No argument can hold this character.
@@ -84,16 +86,21 @@ def read_materials(
     from kvchat.sessions.attachments.material import attachments_of, read_expanded
 
     materials = []
+    piped_positions = []
     for source in dict.fromkeys(sources):
         first, *more = source.split(_SEPARATOR)
-        if first == _PIPED:
-            materials.append(_read_piped_material())
-            materials += [read_expanded(more)] if more else []
-        elif more and os.path.lexists(first):
+        if more and first != _PIPED and os.path.lexists(first):
             materials.append(read_expanded([first, *more]))
+            continue
+        if first == _PIPED:
+            piped_positions.append(len(materials))
         else:
             materials.append(_read_source(first, changes))
-            materials += [read_expanded(more)] if more else []
+        if more:
+            materials.append(read_expanded(more))
+    # A pipe can be read only once, so that waits until every path has proved readable.
+    if piped_positions:
+        materials.insert(piped_positions[0], _read_piped_material())
     return materials, attachments_of(materials)
 
 
@@ -131,23 +138,29 @@ def print_costs(
     conversation: "Conversation", materials: Sequence["Material"], after: str | None = None
 ) -> None:
     """`after` is the message that the one with these materials follows."""
-    from kvchat.sessions.attachments.changes import describe_sent
-
     for material in materials:
         sent = conversation.files.only_changes(material.attachments, after)
-        count, estimated = conversation.count_attached(sent)
-        in_part = describe_sent(material.attachments, sent)
-        facts = [
-            f"{'about ' if estimated else ''}{count:,} tokens",
-            *([in_part] if in_part else material.facts),
-        ]
+        facts = material_facts(material, sent, *conversation.count_attached(sent))
         note(f"{material.name}: {', '.join(facts)}")
         if material.left_out_summary:
             note(f"  left out: {material.left_out_summary}")
 
 
+def apply_tool_flags(
+    conversation: "Conversation",
+    tool_sets: Sequence[str] | None,
+    allow: Sequence[str],
+    listener: Listener,
+) -> None:
+    """`tool_sets` is None without --tools, which leaves the chat the tools that it has."""
+    if tool_sets is not None:
+        conversation.tools.use(*tool_sets, listener=listener)
+    if allow:
+        conversation.tools.allow(*allow)
+
+
 def expand_prompt(name: str, words: Sequence[str]) -> str:
-    """The user's prompt with these arguments. A single one is split, as it would be in the app."""
+    """The user's prompt, filled in with `words`. One quoted argument is split into its words."""
     from kvchat.sessions.settings.prompts import load_prompt, word_spans
 
     arguments = " ".join(words)
@@ -176,10 +189,10 @@ def _read_pipe(optional: bool) -> bytes:
     telling = threading.Timer(_SILENT_SECONDS, note, [_WAITING])
     telling.start()
     try:
-        raw = sys.stdin.buffer.read(_MOST_PIPED_BYTES + 1)
+        raw = sys.stdin.buffer.read(_MAX_PIPED_BYTES + 1)
     finally:
         telling.cancel()
-    if len(raw) > _MOST_PIPED_BYTES:
+    if len(raw) > _MAX_PIPED_BYTES:
         raise KvchatError("The piped input is over the limit of 80 MB.", "Send it in parts.")
     return raw
 

@@ -96,11 +96,11 @@ def kvchat(
         raise click.UsageError("With --tools, name the chat. Or choose it first, and use /tools.")
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         raise KvchatError("The chat needs a terminal.", "In a script or a pipe, use `kvchat ask`.")
-    from kvchat.tui.cli.launch import launch
+    from kvchat.tui.cli.start_app import start_app
 
     if resume == "last":
         latest, resume = True, None
-    launch(settings, latest=latest, resume=resume, tool_sets=tool_sets, allow=allow)
+    start_app(settings, latest=latest, resume=resume, tool_sets=tool_sets, allow=allow)
 
 
 def _note_wait(event: object) -> None:

@@ -68,6 +68,7 @@ class ReplyPrinter(QuietProgress):
 
     def __init__(self, as_json: bool, extracts: bool = False) -> None:
         super().__init__()
+        # Holds text back until the turn has ended, for a turn whose reply may be replaced.
         self.prints_last_reply_only = False
         self.context_size: int | None = None
         self._held_text: list[str] = []
@@ -75,7 +76,7 @@ class ReplyPrinter(QuietProgress):
         self.turn_warnings: list[str] = []
         self._as_json = as_json
         self._extracts = extracts
-        self._last = "\n"
+        self._last_character = "\n"
         self._thinking = False
         self._restored: Restored | None = None
 
@@ -132,12 +133,12 @@ class ReplyPrinter(QuietProgress):
             note(f"{where} · {counts_line(reply.run)}", dim=True)
 
     def is_whole_answer(self, conversation: "Conversation", reply: Message) -> bool:
-        """Call it after `end`."""
+        """Whether the exit status should be 0. Call `end` first, which may add a warning."""
         is_whole = reply.warning is None or _ends_at_users_limit(conversation, reply)
         return is_whole and not self.turn_warnings
 
     def _first_code_block(self, reply: Message) -> str | None:
-        """Without a whole block, the reply is not the answer that was asked for."""
+        """The code for --extract. A missing or unfinished block is added to `turn_warnings`."""
         from kvchat.sessions.markup.code_blocks import find_code_blocks
 
         block = next(iter(find_code_blocks(reply.text)), None)
@@ -179,11 +180,11 @@ class ReplyPrinter(QuietProgress):
             note("\n")
             self._thinking = False
         say(text, end="")
-        self._last = text[-1]
+        self._last_character = text[-1]
 
     def _end_line(self) -> None:
-        if self._last != "\n":
-            self._last = "\n"
+        if self._last_character != "\n":
+            self._last_character = "\n"
             click.echo()
 
 

@@ -5,12 +5,11 @@ from functools import partial
 from kvchat.backend.errors import KvchatError
 from kvchat.sessions.attachments.sources import File, Folder
 from kvchat.sessions.settings.targets import set_by_user
-from kvchat.tui.chat.changed_files import unsent_drafts
 from kvchat.tui.chat.controller import ChatController
 
 
 def toggle_changes(controller: ChatController, argument: str) -> None:
-    drafts = unsent_drafts(controller.chat)
+    drafts = controller.chat.unsent_drafts
     are_left_out = drafts[0].leaves_changes_out
     if are_left_out or controller.composer.changed_files.has_changes:
         for draft in drafts:

@@ -14,7 +14,7 @@ from kvchat.sessions.chat.events import Event, Listener
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.mentions import expand_path, unquoted
 from kvchat.tui.commands.chats import pick_chat
-from kvchat.tui.wording import counted
+from kvchat.tui.wording import counted, is_file_name
 
 if TYPE_CHECKING:
     from kvchat.sessions.exchange.importers.importer import ImportResult
@@ -56,7 +56,7 @@ def detach(controller: ChatController, typed: str) -> None:
             raise KvchatError(f"Nothing attached is called {typed}.", "/detach alone lists them.")
         return
     # An attached folder is one attachment for each file, so each top folder is offered too.
-    paths = [name for name in names if "/" in name and "://" not in name and name[:2] != "$ "]
+    paths = [name for name in names if "/" in name and is_file_name(name)]
     folders = Counter(path.partition("/")[0] for path in paths)
     options = [(f"{name}/", f"{name}/ ({n:,} files)") for name, n in folders.items() if n > 1]
     options += [(name, name) for name in names]

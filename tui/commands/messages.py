@@ -8,6 +8,7 @@ from kvchat.sessions.chat.events import Listener
 from kvchat.sessions.chat.records import Message
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.view_model import Job
+from kvchat.tui.commands.code_blocks import choose_block, numbered_blocks
 from kvchat.tui.commands.models import model_name
 
 if TYPE_CHECKING:
@@ -112,26 +113,18 @@ def edit(controller: ChatController, argument: str) -> None:
 
 
 def copy(controller: ChatController, argument: str) -> None:
-    message = controller.target("assistant")
+    message = controller.shown_reply()
     if not argument:
         controller.copy(message.text, "the message")
         return
-    from kvchat.tui.render.markdown import code_blocks
-
-    blocks = {str(number): code for number, code in enumerate(code_blocks(message.text), 1)}
-    if not blocks:
-        raise KvchatError("That message has no code block.", "/copy copies all of it.")
+    blocks = numbered_blocks(message.text)
 
     def copy_block(number: str) -> None:
-        controller.copy(blocks[number], f"code block {number}" if len(blocks) > 1 else "the code")
+        what = f"code block {number}" if len(blocks) > 1 else "the code"
+        controller.copy(blocks[number].code.removesuffix("\n"), what)
 
-    if argument in blocks or (argument == "code" and len(blocks) == 1):
-        copy_block(argument if argument in blocks else "1")
-    elif argument == "code":
-        options = [(number, code.strip()[:200]) for number, code in blocks.items()]
-        controller.choose("Copy which code block?", "", options, copy_block)
-    else:
-        raise KvchatError(f"There is no code block {argument}.", "/copy code lists them.")
+    number = "" if argument == "code" else argument
+    choose_block(controller, blocks, number, "Copy which code block?", copy_block)
 
 
 def label(controller: ChatController, argument: str) -> None:

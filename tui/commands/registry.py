@@ -222,6 +222,9 @@ GROUPS: dict[str, list[Command]] = {
 }
 COMMANDS = {command.name: command for group in GROUPS.values() for command in group}
 _ALIASES = {"exit": "quit", "clear": "new", "search": "resume"}
+# Even with no argument these change the chat or a file. /write would take the next pasted lines
+# for a file's name and for consent.
+_NEVER_HARMLESS = ("delete", "attach", "compact", "write", "undo")
 
 
 def parse(text: str, prompts: Collection[str] = ()) -> tuple[str, str] | None:
@@ -235,7 +238,11 @@ def parse(text: str, prompts: Collection[str] = ()) -> tuple[str, str] | None:
 def prompt_names(controller: ChatController | None) -> list[str]:
     """The user's own prompts. A command keeps its name, so a file can never change what it does."""
     files = prompt_files(controller.workspace.home) if controller else {}
-    return [name for name in files if _ALIASES.get(name, name) not in COMMANDS]
+    return [name for name in files if not is_built_in(name)]
+
+
+def is_built_in(name: str) -> bool:
+    return _ALIASES.get(name, name) in COMMANDS
 
 
 def is_harmless(name: str, argument: str) -> bool:
@@ -243,7 +250,7 @@ def is_harmless(name: str, argument: str) -> bool:
 
     An argument can name a file, an address or a program, so none that has one is harmless.
     """
-    return not argument and _ALIASES.get(name, name) not in ("delete", "attach", "compact")
+    return not argument and _ALIASES.get(name, name) not in _NEVER_HARMLESS
 
 
 def find(name: str, prompts: Collection[str] = ()) -> Command:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from kvchat.backend.errors import KvchatError
 from kvchat.tui.chat.controller import ChatController
 from kvchat.tui.chat.mentions import expand_path
+from kvchat.tui.commands.code_blocks import choose_block, numbered_blocks
 from kvchat.tui.render.diffs import starts_as_diff
 from kvchat.tui.undo import WrittenFiles
-from kvchat.tui.wording import counted
 
 if TYPE_CHECKING:
     from kvchat.sessions.markup.code_blocks import CodeBlock
@@ -25,17 +25,11 @@ def split_argument(argument: str) -> tuple[str, str]:
 
 
 def write(controller: ChatController, argument: str) -> None:
-    from kvchat.sessions.markup.code_blocks import find_code_blocks
-
-    message = controller.target("assistant")
+    message = controller.shown_reply()
     if message.status == "streaming":
         controller.require_idle()
-    blocks = {str(number): block for number, block in enumerate(find_code_blocks(message.text), 1)}
+    blocks = numbered_blocks(message.text)
     number, path = split_argument(argument)
-    if not blocks:
-        raise KvchatError("That message has no code block.", "/export saves the whole chat.")
-    if number and number not in blocks:
-        raise KvchatError(f"There is no code block {number}.", "/write alone lists them.")
 
     def write_block(number: str) -> None:
         block = blocks[number]
@@ -45,11 +39,7 @@ def write(controller: ChatController, argument: str) -> None:
             propose = partial(_propose, controller, block)
             controller.ask_text("Write to which file?", block.file_name, propose)
 
-    if number or len(blocks) == 1:
-        write_block(number or "1")
-    else:
-        options = [(number, _describe(block)) for number, block in blocks.items()]
-        controller.choose("Write which code block?", "", options, write_block)
+    choose_block(controller, blocks, number, "Write which code block?", write_block)
 
 
 def undo_write(controller: ChatController) -> None:
@@ -106,12 +96,6 @@ def _warning(block: "CodeBlock", path: Path) -> str:
     if is_diff and path.suffix not in (".diff", ".patch"):
         return "This block is a diff. It would be written as it is, not applied."
     return ""
-
-
-def _describe(block: "CodeBlock") -> str:
-    size = counted(block.code.count("\n"), "line")
-    facts = [block.file_name or block.language, size, block.code.strip()[:200]]
-    return " · ".join(filter(None, facts))
 
 
 def _short_name(path: Path) -> str:

@@ -49,7 +49,7 @@ class MessageEntry(NamedTuple):
     shows_counts: bool = True
     # For a result: the call that it answers, which is drawn above it.
     call: ToolCall | None = None
-    # The calls to draw at its end, where those are not simply the message's own.
+    # The calls that have no result yet, drawn at its end. None means all of the message's calls.
     unanswered: tuple[ToolCall, ...] | None = None
     # A side question or its answer, which is shown below the active branch but is not part of it.
     is_aside: bool = False
@@ -201,7 +201,7 @@ class EntryRenderer:
 
     def _attachment(self, file: Attachment) -> list[Row]:
         size = f" · {attachment_size(file)}" if file.image or file.change else _amount(file.text)
-        size += f" · read as {file.encoding}" if file.encoding else ""
+        size += f" · read as {one_line(file.encoding)}" if file.encoding else ""
         title = self._line([(f"+ {one_line(file.name)}", "primary"), (size, "muted")])
         # Without colours a thumbnail would be only stripes.
         if file.image is None or "NO_COLOR" in os.environ:
@@ -312,7 +312,7 @@ def _thought(line: str, width: int) -> list[Row]:
 
 
 def _is_routine_step(message: Message) -> bool:
-    """Such a step's counts stay folded: it re-read no more than the call before it takes."""
+    """Whether it is a tool step that reprocessed few tokens, so that its counts stay folded."""
     reprocessed = message.run and message.run.counts.reprocessed_tokens
     return bool(message.tool_calls) and (reprocessed or 0) <= _USUAL_STEP_REREAD
 

@@ -9,7 +9,6 @@ from textwrap import indent
 
 from markdown_it.token import Token
 
-from kvchat.sessions.markup.code_blocks import find_code_blocks
 from kvchat.sessions.markup.formulas import formula_text, stands_alone
 from kvchat.sessions.markup.parser import reply_parser
 from kvchat.tui.printable import printable
@@ -52,11 +51,6 @@ def markdown_rows(text: str, width: int) -> list[Row]:
     source = printable(text)
     layout = _Layout(source.split("\n"))
     return layout.stack(_parse(source), width)
-
-
-def code_blocks(text: str) -> list[str]:
-    """The code of each block, as the model wrote it."""
-    return [block.code.removesuffix("\n") for block in find_code_blocks(text)]
 
 
 class MarkdownStream:

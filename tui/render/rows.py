@@ -73,6 +73,11 @@ def plain(text: str, width: int, style: str = "") -> list[Row]:
     return wrap([(printable(text).expandtabs(4), style)], width)
 
 
+def printable_line(spans: Iterable[Span]) -> list[Span]:
+    """One line of untrusted text. A Unicode line separator becomes a sign, and breaks no row."""
+    return [(printable(text).replace("\n", "␤").expandtabs(4), style) for text, style in spans]
+
+
 def wrap(spans: Sequence[Span], width: int, *, words: bool = True) -> list[Row]:
     """Break printable text at newlines and at `width`, between words unless told otherwise."""
     rows, width = [], max(width, 2)

@@ -1,14 +1,14 @@
 """How a tool call and its result look: the name, the arguments in plain form, the result below."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from kvchat.backend.prompt.tool_messages import parse_arguments
 from kvchat.sessions.chat.records import Message, ToolCall
-from kvchat.tui.printable import one_line, printable
+from kvchat.tui.printable import one_line
 from kvchat.tui.render.diffs import changed_lines, coloured_lines, is_diff
-from kvchat.tui.render.rows import Row, Span, clip, wrap
+from kvchat.tui.render.rows import Row, Span, clip, printable_line, wrap
 from kvchat.tui.wording import counted
 
 # A folded step shows this many lines of its result, or of a diff.
@@ -29,7 +29,7 @@ def call_rows(call: ToolCall, width: int, unfolded: bool) -> list[Row]:
     arguments = parse_arguments(call.arguments)
     if unfolded:
         lines = argument_lines(arguments) if arguments is not None else [[(call.arguments, "")]]
-        rows = [row for line in lines for row in wrap(_printable(line), width - 2)]
+        rows = [row for line in lines for row in wrap(printable_line(line), width - 2)]
         return [Row(clip([name], width), joint=None), *(row.behind(("  ", "")) for row in rows)]
     brief = [(f"  {one_line(call.arguments[:width])}", "muted")]
     changes: list[Span] = []
@@ -54,10 +54,10 @@ def result_rows(result: Message, width: int, unfolded: bool) -> list[Row]:
     if state := _STATES.get(result.status):
         lines = lines or [("", "")]
         reason = " · " + lines.pop(0)[0] if text else ""
-        spans = _printable([state, (reason if unfolded else reason[: width * 3], "muted")])
+        spans = printable_line([state, (reason if unfolded else reason[: width * 3], "muted")])
         rows = wrap(spans, width - 4)
     if unfolded:
-        rows += [row for line in lines for row in wrap(_printable([line]), width - 4)]
+        rows += [row for line in lines for row in wrap(printable_line([line]), width - 4)]
     elif is_diff(text):
         rows += _folded(lines, _FOLDED_DIFF_LINES, width - 4)
     else:
@@ -155,7 +155,7 @@ def _folded(lines: list[Span], most: int, width: int) -> list[Row]:
     # A count of one line would take as much room as the line.
     shown = len(lines) if len(lines) == most + 1 else most
     rows = [
-        Row(clip(_printable([(text[: width * 2], f"{style} fold")]), width), joint=None)
+        Row(clip(printable_line([(text[: width * 2], f"{style} fold")]), width), joint=None)
         for text, style in islice(lines, shown)
     ]
     if (more := len(lines) - shown) > 0:
@@ -165,8 +165,3 @@ def _folded(lines: list[Span], most: int, width: int) -> list[Row]:
 
 def _escaped(name: str) -> str:
     return json.dumps(name, ensure_ascii=False)[1:-1]
-
-
-def _printable(spans: Iterable[Span]) -> list[Span]:
-    # A Unicode line separator would otherwise become a line break inside a row.
-    return [(printable(text).replace("\n", "␤").expandtabs(4), style) for text, style in spans]

@@ -13,7 +13,7 @@ from kvchat.tui.screens.kit.formatting import beside
 from kvchat.tui.screens.kit.keys import CLOSE, MOVES, OVERSIZE
 from kvchat.tui.screens.kit.lines import RowList
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
-from kvchat.tui.wording import counted
+from kvchat.tui.wording import counted, is_file_name
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.excess import FileSize
@@ -125,8 +125,7 @@ def _rows_below(folder: str, files: Sequence["FileSize"], depth: int) -> Iterato
     groups: dict[str, list[FileSize]] = defaultdict(list)
     for each in files:
         name = each.name.removeprefix(folder)
-        is_path = "://" not in name and not name.startswith("$ ")
-        groups["".join(name.partition("/")[:2]) if is_path else name].append(each)
+        groups["".join(name.partition("/")[:2]) if is_file_name(name) else name].append(each)
     for label, group in sorted(groups.items(), key=lambda item: -_tokens(item[1])):
         if len(group) == 1:
             yield _Row(group[0].name.removeprefix(folder), depth, group)

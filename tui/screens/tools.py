@@ -15,7 +15,7 @@ from kvchat.tui.screens.kit.formatting import beside, wrap
 from kvchat.tui.screens.kit.keys import CLOSE, MOVES, PREVIEW, TOOLS
 from kvchat.tui.screens.kit.lines import Pager, RowList
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
-from kvchat.tui.wording import counted, describe_tool_set
+from kvchat.tui.wording import counted, describe_tokens, describe_tool_set
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.toolbox import SetReport
@@ -77,7 +77,7 @@ class ToolsScreen(Overlay[list[str]]):
         tokens = sum(report.tokens for report in self._chosen)
         # Sets share the template's instructions, which each one's count includes.
         is_exact = len(self._chosen) == 1 and not self._chosen[0].is_estimate
-        total = f"{count} · {'' if is_exact else 'about '}{tokens:,} tokens in every prompt"
+        total = f"{count} · {describe_tokens(tokens, not is_exact)} in every prompt"
         self._heading.show(right=Content.styled(total if tokens else "none in this chat", "dim"))
 
     def _draw_row(self, row: int, width: int) -> Content:

@@ -35,6 +35,12 @@ class Pastes:
     def expand(self, shown: str) -> str:
         return _MARKER.sub(lambda marker: self._texts.get(marker[0], marker[0]), shown)
 
+    def remove_from(self, expanded: str) -> str:
+        """`expanded` without the text of any folded paste, which leaves what the user typed."""
+        for pasted in sorted(self._texts.values(), key=len, reverse=True):
+            expanded = expanded.replace(pasted, " ")
+        return expanded
+
     def folds(self, shown: str) -> tuple[tuple[int, int], ...]:
         """The start and end of each folded paste in the expanded text."""
         folds, growth = [], 0

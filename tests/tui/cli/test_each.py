@@ -96,3 +96,31 @@ def test_piped_input_as_an_attachment():
         run("ask", "--attach", "-", "Why?", "--url", server.url, input="a log\n")
     question = run_json("show", "last")["messages"][0]
     assert question["text"] == "Why?" and question["attachments"][0]["name"] == "stdin"
+
+
+def test_a_shared_file_is_sent_once_and_failures_have_the_same_fields(here):
+    write_files(here, {"p/a.txt": "alpha", "p/b.pdf": "%PDF-1.4 cut", "p/c.txt": "gamma"})
+    with ScriptedServer() as server:
+        flags = ("--attach", "p/a.txt", "--extract", "--logprobs", "--url", server.url)
+        replies, _ = each("p", "Why so?", *flags, status=1)
+    assert replies[1]["error"] and replies[0].keys() == replies[1].keys()
+    assert [str(request["messages"]).count("alpha") for request in server.requests] == [1, 1]
+
+
+def test_piped_input_is_read_once_and_only_after_the_files(here):
+    write_files(here, {"a.txt": "alpha"})
+    with ScriptedServer() as server:
+        ask = ("ask", "Why?", "--url", server.url, "--attach", "-")
+        run(*ask, "a.txt", "--attach", "-", input="a log\n")
+        text = server.last_prompt[-1][1]
+        assert text.count("a log") == 1 and text.index("a log") < text.index("alpha")
+        # The pipe is empty here, so reading it first would give another error.
+        assert "no.txt" in run(*ask, "--attach", "no.txt", status=1).stderr
+
+
+def test_flags_that_cannot_work_together_are_refused_before_asking(here):
+    write_files(here, {"s.json": '{"type": "array"}'})
+    with ScriptedServer() as server:
+        ask = ("ask", "--url", server.url)
+        assert "--extract" in run(*ask, "--extract", "--schema", "s.json", "Hi", status=2).stderr
+        assert "--each" in run(*ask, "--each", "s.json", "--retry", status=2).stderr

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
+from kvchat.sessions.markup.code_blocks import find_code_blocks
 from kvchat.tui.render import markdown
-from kvchat.tui.render.markdown import MarkdownStream, code_blocks, markdown_rows
+from kvchat.tui.render.markdown import MarkdownStream, markdown_rows
 from kvchat.tui.render.rows import plain
 from kvchat.tui.widgets.selection import Selection
 from tests.support.markup import as_written
@@ -201,7 +202,8 @@ def test_text_survives_any_depth_of_nesting(prefix):
 
 
 def test_code_blocks_are_copied_as_written():
-    assert code_blocks("a\n```c\n\tint x;\n```\n- b\n  ```\n  y\n  ```") == ["\tint x;", "y"]
+    blocks = find_code_blocks("a\n```c\n\tint x;\n```\n- b\n  ```\n  y\n  ```")
+    assert [block.code for block in blocks] == ["\tint x;\n", "y\n"]
 
 
 @settings(max_examples=250)

@@ -44,9 +44,8 @@ def wrap(
 
 def wrap_spans(spans: Sequence[rows.Span], width: int) -> Iterator[Content]:
     """One line of a transcript's spans, broken at `width` with every space kept."""
-    shown = [(printable(text).replace("\n", "␤").expandtabs(4), style) for text, style in spans]
-    first, *rest = rows.wrap(shown, width, words=False)
-    # The mark tells a row that goes on from a line of its own.
+    first, *rest = rows.wrap(rows.printable_line(spans), width, words=False)
+    # Each continued row starts with a mark, so that it is not taken for a new line.
     if rest:
         rest = rows.wrap([span for row in rest for span in row.spans], width - 2, words=False)
     for row in (first, *(row.behind(("↪ ", "muted")) for row in rest)):

@@ -73,7 +73,7 @@ class _Loader:
         return workspace, workspace.new_chat(self._flags)
 
 
-def launch(
+def start_app(
     settings: ChatSettings,
     latest: bool = False,
     resume: str | None = None,
