@@ -14,7 +14,7 @@ from kvchat.backend.prompt.rendering import PromptRenderer
 from kvchat.backend.replies.request import Outcome, Request
 from kvchat.backend.serve.client_behaviour import ClientBehaviour
 from kvchat.backend.serve.conversations import SERVED_GROUP, Conversations, ServedConversation
-from kvchat.backend.serve.parsing import ClientRequest, Errand
+from kvchat.backend.serve.parsing import ClientHints, ClientRequest, Errand
 from kvchat.backend.serve.prompt_starts import PromptStarts
 from kvchat.backend.serve.tags import tagged, with_tagged_reply
 from kvchat.backend.service import Backend
@@ -54,7 +54,7 @@ class Answerer:
             if hints.errand is Errand.SUMMARY or _may_ask_for_summary(sent):
                 tools = self._starts.earlier_tools(conversation.owner, sent)
                 history = self._with_lent_tools(history, tools, report, cancel)
-            keep = Keep.SLOT if conversation.is_side or hints.errand else Keep.CHECKPOINTS
+            keep = _what_to_keep(conversation, hints)
             policy = CachePolicy(conversation.owner, SERVED_GROUP, exact=asked.exact, keep=keep)
             history = history.with_options(day=conversation.day)
             behaviour = self._learn_behaviour(client, conversation, history)
@@ -64,7 +64,7 @@ class Answerer:
                 runner.wait_for_save(ignore, cancel)
 
             def as_resent(answered: History) -> History | None:
-                if hints.errand:
+                if hints.errand or conversation.is_errand:
                     return None
                 conversation.answered = answered = with_tagged_reply(answered, sent)
                 conversation.is_side &= (outcome.completion_tokens or 0) <= _LONGEST_SIDE_REPLY
@@ -126,6 +126,13 @@ def _report_problems(report: Report, event: Event) -> None:
     """The request has ended by the time of its save, so only the log can hear of a failure."""
     if isinstance(event, Notice) or (isinstance(event, SaveState) and not event.is_deferred):
         report(event)
+
+
+def _what_to_keep(conversation: ServedConversation, hints: ClientHints) -> Keep:
+    if conversation.is_errand:
+        # Its instructions may have thousands of tokens, and come again with every session.
+        return Keep.ATTACHMENTS
+    return Keep.SLOT if conversation.is_side or hints.errand else Keep.CHECKPOINTS
 
 
 def _may_ask_for_summary(history: History) -> bool:

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 
 from kvchat.backend.serve.parsing import ClientHints, ClientRequest, Errand
 
+# opencode has no header for a title's request. This opens that request's system prompt.
+_OPENCODE_TITLE = "You are a title generator"
+
 
 def client_hints(headers: Mapping[str, str], request: ClientRequest) -> ClientHints:
     """The names in `headers` are in lower case."""
@@ -12,9 +15,10 @@ def client_hints(headers: Mapping[str, str], request: ClientRequest) -> ClientHi
         errand = Errand.TITLE if _asks_only_for_a_title(request) else None
         return ClientHints(session, headers.get("x-claude-code-agent-id", ""), errand)
     if session := headers.get("x-session-id"):
+        errand = Errand.TITLE if request.history.system.startswith(_OPENCODE_TITLE) else None
         # In opencode, a subagent has a session of its own.
         parent = headers.get("x-parent-session-id")
-        return ClientHints(parent, session) if parent else ClientHints(session)
+        return ClientHints(parent or session, session if parent else "", errand)
     return _codex_hints(headers)
 
 

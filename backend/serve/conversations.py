@@ -37,6 +37,8 @@ class ServedConversation:
     # Its last answered request, ending in the reply as it was generated.
     answered: History | None = None
     is_side: bool = False
+    # Whether the hints of the request under way show that no later one will go on from it.
+    is_errand: bool = False
     used_at: float = 0.0
     # How many messages of the request under way have been seen before, in any version.
     old_messages: int = 0
@@ -75,6 +77,7 @@ class Conversations:
             conversation.users += 1
         with self._held(conversation):
             conversation.old_messages = old_messages
+            conversation.is_errand = is_errand
             if is_errand or hints.session:
                 conversation.is_side = is_errand
             else:

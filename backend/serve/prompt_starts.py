@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field, replace
 from datetime import date
 
 from kvchat.backend.events import Notice, Report
+from kvchat.backend.prompt.dates import with_date_note
 from kvchat.backend.prompt.history import History, HistoryMessage, ToolDefinition
-from kvchat.backend.prompt.parts import Text
 from kvchat.backend.serve.dates import backdated
 from kvchat.backend.service import Backend
 from kvchat.backend.tokens import digest_of
@@ -73,7 +73,7 @@ class PromptStarts:
             report(
                 Notice(f"{changed} The earlier text is kept, and the model is told the new date.")
             )
-        messages = (_with_date(each, start.told_dates.get(each.tag)) for each in history.messages)
+        messages = (_with_told_date(each, start) for each in history.messages)
         return replace(history, system=system, messages=tuple(messages))
 
     def earlier_tools(self, owner: str, history: History) -> tuple[ToolDefinition, ...]:
@@ -131,8 +131,6 @@ def _next_message(history: History) -> HistoryMessage:
     return (others or history.messages)[-1]
 
 
-def _with_date(message: HistoryMessage, day: str | None) -> HistoryMessage:
-    if day is None:
-        return message
-    note = Text(f"[The date has changed. Today is {date.fromisoformat(day):%A}, {day}.]\n\n")
-    return replace(message, parts=(note, *message.parts))
+def _with_told_date(message: HistoryMessage, start: _Start) -> HistoryMessage:
+    day = start.told_dates.get(message.tag)
+    return with_date_note(message, day) if day else message

@@ -74,12 +74,17 @@ def test_a_new_date_and_a_summary_reuse_the_conversation(home, monkeypatch):
         hints = ClientHints("a fork", errand=Errand.SUMMARY)
         counts = say(9, words(20, 5), messages[:], tools=None)
         assert counts["reprocessed_tokens"] <= FEW and counts["reused_tokens"] > 500
+        assert served.checkpoints() == count
+        # Of a title or another errand, only the instructions are kept.
         hints = ClientHints("new", errand=Errand.TITLE)
-        served.say([message("system", words(2000, 6))], "A title")
+        served.say([message("system", words(500, 6))], "A title")
         hints = ClientHints("a fork")
-        served.say([message("system", words(2000, 7))], "An errand")
-        wait_until(lambda: len(served.finished) == 7)
-        assert all(each.is_side for each in served.finished[4:]) and served.checkpoints() == count
+        served.say([message("system", words(500, 7))], "An errand")
+        hints = ClientHints("newer", errand=Errand.TITLE)
+        assert served.say([message("system", words(500, 6))], "Another")["reused_tokens"] >= 500
+        wait_until(lambda: len(served.finished) == 8)
+        assert all(each.is_side for each in served.finished[4:])
+        assert served.checkpoints() == count + 2
 
         # Any other change reaches the model as it was sent.
         hints = ClientHints()
