@@ -71,6 +71,8 @@ class Agent:
     npm_package: str
     # Takes the user's arguments, and a private folder that is removed after the run.
     configure: Callable[[ServerFacts, Sequence[str], Path], Invocation]
+    # In a smaller context, its own prompt and the room that it reserves leave little for the work.
+    least_context: int = 32_768
 
 
 def _claude(server: ServerFacts, arguments: Sequence[str], folder: Path) -> Invocation:
@@ -183,7 +185,7 @@ def _pi(server: ServerFacts, arguments: Sequence[str], folder: Path) -> Invocati
 
 # By the name of each one's command.
 AGENTS = {
-    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", _claude),
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", _claude, 49_152),
     "codex": Agent("Codex", "@openai/codex", _codex),
     "opencode": Agent("opencode", "opencode-ai", _opencode),
     "pi": Agent("pi", "@earendil-works/pi-coding-agent", _pi),

@@ -22,7 +22,7 @@ from kvchat.backend.units import format_seconds
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.settings.config import load_config
 from kvchat.sessions.settings.targets import target_for
-from kvchat.tui.cli.agents import AGENTS, Invocation, ServerFacts
+from kvchat.tui.cli.agents import AGENTS, Agent, Invocation, ServerFacts
 from kvchat.tui.cli.options import chat_options
 from kvchat.tui.cli.output import QuietProgress, note
 from kvchat.tui.cli.serve import request_parser
@@ -33,8 +33,6 @@ if TYPE_CHECKING:
 _HOST = "127.0.0.1"
 # Agents keep room for a whole reply, so in a small context the limit is a quarter of it.
 _MAX_REPLY_TOKENS = 32_000
-# An agent's first prompt has up to 13,000 tokens.
-_SMALL_CONTEXT = 32_000
 _KEPT_LOGS = 10
 
 
@@ -79,7 +77,7 @@ def launch(client: str, arguments: tuple[str, ...], settings: ChatSettings) -> N
         try:
             about = server.start(request_parser(settings), key, monitor, progress)
             progress.clear()
-            size = _context_size(about, settings)
+            size = _context_size(about, settings, agent)
             reply = min(settings.max_tokens or _MAX_REPLY_TOKENS, size // 4)
             may_see = backend.may_see(server.target)
             facts = ServerFacts(server.url, key, about.model, size, reply, may_see)
@@ -112,15 +110,18 @@ def _new_log(home: Home) -> TextIO:
         ) from error
 
 
-def _context_size(about: EngineReady, settings: ChatSettings) -> int:
+def _context_size(about: EngineReady, settings: ChatSettings, agent: Agent) -> int:
     """An agent compacts by this number, so it must not be a guess."""
     size = about.largest_context or settings.ctx_size
     if not size:
         raise KvchatError(
             "The server does not say how large its context is.", "Give the size with --ctx-size."
         )
-    if size < _SMALL_CONTEXT:
-        note(f"The context has only {size:,} tokens. An agent's own prompt may take 13,000.")
+    if size < agent.least_context:
+        note(
+            f"The context has only {size:,} tokens, so {agent.title} may compact at every step. "
+            f"Choose a model, or a --ctx-size, that gives at least {agent.least_context:,}."
+        )
     return size
 
 

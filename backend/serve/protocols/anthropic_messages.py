@@ -4,14 +4,14 @@ import json
 import re
 import secrets
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
 from kvchat.backend.events import ToolCall
 from kvchat.backend.prompt.history import HistoryMessage
-from kvchat.backend.prompt.parts import Content, Part, Picture, Reasoning, Text, ToolResult
+from kvchat.backend.prompt.parts import Content, File, Part, Picture, Reasoning, Text, ToolResult
 from kvchat.backend.prompt.tool_messages import parse_arguments
 from kvchat.backend.replies.request import Outcome
 from kvchat.backend.serve.constraints import Constraint, schema_constraint
@@ -236,11 +236,15 @@ class _MessageReader:
     def _results_and_question(self, blocks: list[ContentBlock]) -> list[HistoryMessage]:
         messages = [self._result(block) for block in blocks if block.type == "tool_result"]
         rest = self._contents([block for block in blocks if block.type != "tool_result"], "user")
-        if messages and all(content.text.lstrip().startswith(_REMINDER) for content in rest):
+        reminders = list(takewhile(lambda each: each.text.lstrip().startswith(_REMINDER), rest))
+        if messages and len(reminders) == len(rest):
             # As a user message, a reminder would end the tool turn that it is a part of.
             *earlier, last = messages
             notes = (Text(f"\n\n{content.text}") for content in rest)
             return [*earlier, HistoryMessage("tool", (*last.parts, *notes))]
+        # Every session opens with the same reminders, which include CLAUDE.md. As attachments they
+        # get a checkpoint before the user's own words.
+        rest[: len(reminders)] = (File(each.text) for each in reminders)
         return [*messages, HistoryMessage("user", tuple(joined(rest)))]
 
     def _result(self, block: ContentBlock) -> HistoryMessage:

@@ -204,6 +204,14 @@ def test_a_reminder_beside_a_result_does_not_end_the_tool_turn_but_the_users_wor
     assert roles("Stop that.") == ["user", "assistant", "tool", "user"]
 
 
+def test_the_reminders_that_open_a_message_count_as_its_attachments():
+    reminder = "<system-reminder>Use tabs.</system-reminder>"
+    blocks = [{"type": "text", "text": text} for text in (reminder, "Fix it.", reminder)]
+    [question] = parsed(messages=[message("user", blocks)]).history.messages
+    assert question.text == f"{reminder}\nFix it.\n{reminder}"
+    assert question.attachments_length == len(reminder)
+
+
 def test_a_reply_that_the_client_has_begun_does_not_show_that_it_drops_reasoning():
     def drops(*more):
         history = parsed(messages=[*HELLO["messages"], message("assistant", "Well"), *more]).history
@@ -229,6 +237,8 @@ def test_what_a_client_says_about_itself():
     title = parsed(output_format={"type": "json_schema", "schema": {"properties": {"title": {}}}})
     assert client_hints(claude, title).errand is Errand.TITLE
     assert client_hints({}, title).errand is None
+    title = parsed(system="You are a title generator. Be brief.")
+    assert client_hints({"x-session-id": "s"}, title) == ClientHints("s", errand=Errand.TITLE)
 
 
 def test_health_models_and_an_allowed_origin(served):
