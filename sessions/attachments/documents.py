@@ -141,14 +141,14 @@ def read_document(
         raise InputError(f"{name} has too much text, and the limit is {limit}.", _NEXT_STEP)
     encoding = lines[0].get("encoding", "")
     is_utf8 = encoding.lower() in ("", "utf-8", "ascii")
-    left_out = _describe_left_out(lines)
+    left_out = _describe_missing_content(lines)
     # The model is told too. Pages, books and notebooks mark their pictures where they stand.
     if left_out and kind.format not in ("html", "epub", "ipynb"):
         text += f"\n\n[Left out of this text: {left_out}.]"
     return Document(text, None if is_utf8 else encoding, left_out or None)
 
 
-def _describe_left_out(lines: list[dict[str, Any]]) -> str:
+def _describe_missing_content(lines: list[dict[str, Any]]) -> str:
     totals: Counter[str] = Counter()
     for line in lines:
         totals += Counter(line["left_out"])
@@ -235,7 +235,7 @@ def _joined(lines: list[dict[str, Any]], name: str, kind: Kind) -> str:
         hint = "Scripts are not run. For a file's source, attach FILE:1-"
         raise InputError(f"{name} has no text.", hint)
     if not text and kind is not PDF:
-        left_out = _describe_left_out(lines)
+        left_out = _describe_missing_content(lines)
         problem = f"{name} has no text{f', only {left_out}' if left_out else ''}."
         raise InputError(problem, "Attach a file that has some text.")
     if not text:

@@ -17,7 +17,6 @@ from kvchat.sessions.attachments.documents import (
 )
 from kvchat.sessions.attachments.images import (
     MAX_IMAGE_BYTES,
-    image_attachment,
     image_tiles,
     is_image,
 )
@@ -42,34 +41,24 @@ class Unattachable(InputError):
         self.reason = reason
 
 
-def read_attachment(
-    path: Path, name: str | None = None, charset: str | None = None, images: bool = True
-) -> Attachment:
-    """A file's text or image. Raises InputError for one that is missing, binary, empty or too big.
-
-    `charset` is what a server said of a web page. Without `images`, an image counts as binary.
-    """
-    name = name or path.name
-    with _explained(path):
-        if images and _is_image_file(path := path.expanduser()):
-            _check_size(path, name, MAX_IMAGE_BYTES)
-            return image_attachment(name, path.read_bytes())
-        file = read_text(path.expanduser(), name, charset)
-    if not file.text.strip():
-        raise Unattachable("empty", f"{name} is empty.", "Attach a file that has some text.")
-    return file
-
-
 def read_parts(
     path: Path, name: str | None = None, charset: str | None = None, images: bool = True
 ) -> tuple[Attachment, ...]:
-    """As `read_attachment`, but an image that is too tall to read in one piece gives several."""
+    """One attachment with the file's text or image, or for a tall image one for each tile.
+
+    `charset` is what a server said of a web page. Without `images`, an image counts as binary.
+    Raises InputError for a file that is missing, binary, empty or too big.
+    """
     name = name or path.name
     with _explained(path):
-        if images and _is_image_file(path := path.expanduser()):
+        path = path.expanduser()
+        if images and _is_image_file(path):
             _check_size(path, name, MAX_IMAGE_BYTES)
             return image_tiles(name, path.read_bytes())
-    return (read_attachment(path, name, charset, images=False),)
+        file = read_text(path, name, charset)
+    if not file.text.strip():
+        raise Unattachable("empty", f"{name} is empty.", "Attach a file that has some text.")
+    return (file,)
 
 
 def parts_of_bytes(raw: bytes, name: str) -> tuple[Attachment, ...]:

@@ -152,8 +152,7 @@ def _read_file(file: File) -> Material:
 def _read_folder(folder: Folder) -> Material:
     name, entries = source_name(folder), list_folder(folder)
     images = set()
-    # A repository's icons are seldom meant, so only a glob such as *.png takes images.
-    if folder.pattern and folder.pattern[-1].lower().endswith(IMAGE_SUFFIXES):
+    if takes_images(folder):
         images = {entry.relative for entry in entries if not entry.left_out}
     if len(images) > MAX_IMAGES:
         raise InputError(f"{name} has more than the limit of {MAX_IMAGES} images.", "Narrow it.")
@@ -184,13 +183,22 @@ def _read_entries(name: str, entries: Sequence[Entry], images: Container[str]) -
     return material
 
 
+def takes_images(folder: Folder) -> bool:
+    """A repository's icons are seldom meant, so only a glob such as *.png takes images."""
+    return bool(folder.pattern) and folder.pattern[-1].lower().endswith(IMAGE_SUFFIXES)
+
+
 def list_folder(folder: Folder) -> list[Entry]:
-    """Its entries, each under the name that the model is told."""
+    """As `folder_entries`, but raises InputError if there are too many to attach."""
+    return _within_limits(source_name(folder), folder_entries(folder))
+
+
+def folder_entries(folder: Folder) -> Iterator[Entry]:
+    """The entries of a folder or glob, each under the name that the model is told."""
     prefix = f"{shown_name(folder.path)}/".removeprefix("./")
-    found = walk(folder.path, folder.pattern)
     found_in = folder._replace(path=folder.path.resolve())
-    named = (entry._replace(relative=prefix + entry.relative, found_in=found_in) for entry in found)
-    return _within_limits(source_name(folder), named)
+    for entry in walk(folder.path, folder.pattern):
+        yield entry._replace(relative=prefix + entry.relative, found_in=found_in)
 
 
 def expanded_entries(paths: Sequence[str]) -> Iterator[Entry]:

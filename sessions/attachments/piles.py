@@ -6,33 +6,38 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvchat.sessions.attachments.files import Unattachable, read_parts
-from kvchat.sessions.attachments.folders import Entry, reason_in_text, walk
+from kvchat.sessions.attachments.folders import Entry, reason_in_text
 from kvchat.sessions.attachments.images import IMAGE_SUFFIXES
-from kvchat.sessions.attachments.material import Material, expanded_entries, read_source
+from kvchat.sessions.attachments.material import (
+    Material,
+    expanded_entries,
+    folder_entries,
+    read_source,
+    takes_images,
+)
 from kvchat.sessions.attachments.sources import (
     Address,
     File,
     Folder,
     require_source,
-    shown_name,
     source_name,
 )
 from kvchat.sessions.errors import NoMatch
 
-# These say that a file was never meant. A file that cannot be read for another reason has failed.
-_NOT_MEANT = ("binary", "empty")
+# A binary or empty file is skipped. A file that cannot be read for another reason is a failure.
+_SKIPPED_REASONS = ("binary", "empty")
 
 
 class PileFile(NamedTuple):
     # Its path from the working folder.
     source: str
-    # What a folder's rule found, or what was named alone and so is not subject to that rule.
+    # An entry of a folder or glob. A file or an address was named alone, so no rule leaves it out.
     found: Entry | File | Address
     may_be_image: bool = False
 
     @property
     def left_out(self) -> str | None:
-        """Why its path alone leaves it out."""
+        """Why the folder's rule leaves the file out, before it is read."""
         return self.found.left_out if isinstance(self.found, Entry) else None
 
     def read(self) -> Material | str:
@@ -42,7 +47,7 @@ class PileFile(NamedTuple):
         try:
             parts = read_parts(entry.path, entry.relative, images=self.may_be_image)
         except Unattachable as error:
-            if error.reason not in _NOT_MEANT:
+            if error.reason not in _SKIPPED_REASONS:
                 raise
             return error.reason
         return reason_in_text(parts[0].text) or Material(entry.relative, parts)
@@ -64,12 +69,10 @@ def list_pile(typed: Sequence[str]) -> list[PileFile]:
 
 
 def _files_of(folder: Folder) -> Iterator[PileFile]:
-    """Each has the name that attaching the folder would give it."""
-    prefix = f"{shown_name(folder.path)}/".removeprefix("./")
-    takes_images = bool(folder.pattern) and folder.pattern[-1].lower().endswith(IMAGE_SUFFIXES)
-    for entry in walk(folder.path, folder.pattern):
-        named = entry._replace(relative=prefix + entry.relative)
-        yield PileFile(_from_here(folder.path / entry.relative), named, takes_images)
+    root = folder.path.resolve()
+    for entry in folder_entries(folder):
+        as_typed = folder.path / entry.path.relative_to(root)
+        yield PileFile(_from_here(as_typed), entry, takes_images(folder))
 
 
 def _from_here(path: Path) -> str:

@@ -131,7 +131,8 @@ class Message:
     # On a summary: the first earlier message that the model still sees. None keeps none.
     first_kept_id: str | None = None
     run: Run | None = None
-    # On a user message: its date, such as 2026-12-31, once the chat has gone beyond its first day.
+    # On a user message: the date that the model is told, such as 2026-12-31. It is None as long
+    # as the chat is still on its first day.
     day: str | None = None
 
     @property

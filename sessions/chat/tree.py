@@ -16,6 +16,11 @@ def is_prepared_summary(message: Message) -> bool:
     return message.role == "summary" and message.label == PREPARED_SUMMARY
 
 
+def last_summary_id(path: Sequence[Message]) -> str:
+    """Empty if the path has no summary."""
+    return next((each.id for each in reversed(path) if each.role == "summary"), "")
+
+
 def last_finished_turn(path: Sequence[Message]) -> Message | None:
     """The last message that a user's message could follow: a whole reply, or a summary."""
     later: Message | None = None
@@ -69,6 +74,9 @@ class Tree:
         """The messages that share this one's parent, itself included."""
         return self.children(self._messages[message_id].parent_id)
 
+    def has_reply(self, message_id: str) -> bool:
+        return any(each.role == "assistant" for each in self.children(message_id))
+
     def is_aside(self, message: Message) -> bool:
         """Whether it is a side question or a prepared summary that nobody has gone on from."""
         below = self._children.get(message.id, ())
@@ -78,7 +86,7 @@ class Tree:
         return is_side_question and not any(reply in self._children for reply in below)
 
     def branches(self, message_id: str) -> list[Message]:
-        """The siblings that a user steps between: this message, and those that are no asides."""
+        """The siblings that a user steps between. The only aside among them can be this message."""
         siblings = self.siblings(message_id)
         return [each for each in siblings if each.id == message_id or not self.is_aside(each)]
 
@@ -111,7 +119,7 @@ class Tree:
         return found
 
     def leaf_under(self, message_id: str) -> Message:
-        """Where the newest branch through a message ends. It does not turn into an aside."""
+        """Where the newest branch through a message ends. Asides below the message are skipped."""
         while children := [each for each in self.children(message_id) if not self.is_aside(each)]:
             message_id = children[-1].id
         return self._messages[message_id]

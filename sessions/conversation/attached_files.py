@@ -91,7 +91,7 @@ class AttachedFiles:
         return current_sources(self._versions(end).latest)
 
     def _versions(self, end: str | None, kept: Sequence[Attachment] = ()) -> FileVersions:
-        # A diff is of no use for a file that shortening the chat took out of the context.
+        # Only the context counts: the model no longer has a file that a summary left out.
         messages = [each for each in context_path(self._path_to(end)) if each.attachments]
         if kept:
             return FileVersions([*attached_on(messages), *kept])

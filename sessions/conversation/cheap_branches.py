@@ -42,12 +42,11 @@ def ask_aside(chat: ModelChat, text: str, listener: Listener) -> Message:
         listener(MessageAdded(question))
         save_before_leaving(chat, end.id, listener, cancel)
         history = chat.history(question.id)
-        if history.tools:
-            # The tools stay in the prompt, so that its tokens do not change, but none may run.
-            history = history.with_options(tool_options=(("tool_choice", "none"),))
         start = new_message(question.id, "assistant", "")
         policy = chat.cache_policy(question.id)
-        request = ReplyRequest(target, history, policy, settings, start, moves_leaf=False)
+        request = ReplyRequest(
+            target, history, policy, settings, start, moves_leaf=False, may_call_tools=False
+        )
         try:
             with chat.answering(question.id):
                 return generate(chat.workspace.backend, request, listener, cancel, store_in=chat)
@@ -84,7 +83,7 @@ def write_alternatives(
             for seed in islice(_unused_seeds(settings.seed, chat.tree.children(end)), wanted):
                 cancel.check()
                 start = new_message(end, "assistant", "")
-                is_retry = any(each.role == "assistant" for each in chat.tree.children(end))
+                is_retry = chat.tree.has_reply(end)
                 seeded = replace(settings, seed=seed)
                 request = ReplyRequest(target, history, policy, seeded, start, is_retry=is_retry)
                 replies.append(generate(chat.workspace.backend, request, listener, cancel, chat))

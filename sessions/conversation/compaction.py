@@ -51,10 +51,13 @@ _OUTDATED_SHARE = 0.4
 
 @dataclass(frozen=True)
 class _Division:
-    # What the model sees before any unanswered message, and the index of the first that stays.
+    """Which messages and attachments stay in the context when a chat is shortened."""
+
+    # What the model sees now, apart from an unanswered message at the end.
     seen: list[Message]
+    # The index in `seen` of the first message that stays.
     kept_from: int
-    # The attachments of the messages that go.
+    # The attachments of the earlier messages: those that the summary takes along, and the rest.
     carried: tuple[Attachment, ...]
     dropped: tuple[Attachment, ...]
 
@@ -63,7 +66,7 @@ class _Division:
         return self.seen[self.kept_from :]
 
     def tokens_replaced(self, sizes: Sizes) -> int:
-        """The size of what goes, and is not carried over."""
+        """The tokens that the summary stands in for. Carried attachments do not count."""
         names = {file.name for file in self.carried}
         total = 0
         for message in self.seen[: self.kept_from]:
@@ -227,9 +230,10 @@ def _newest_that_fit(
 def first_kept(
     seen: Sequence[Message], size: Callable[[Message], int], budget: int, start: Role = "user"
 ) -> int:
-    """The index of the earliest `start` message from which the rest fits. Some message must go.
+    """The index of the earliest `start` message from which the rest fits.
 
-    So must every message that updates a file, since the file is carried over with that update.
+    At least one message is left out. A message that updates a file is never kept, because the
+    summary carries that file with the update already applied.
     """
     kept, lowest = len(seen), 2 if seen[0].role == "summary" else 1
     for index in range(len(seen) - 1, lowest - 1, -1):

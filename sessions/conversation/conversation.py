@@ -50,7 +50,7 @@ _RE_READING = (
     *("model", "server", "url", "llama_server"),
     *("system", "date", "thinking", "reasoning_effort", "exact"),
 )
-_MOST_COUNTED = 2_000_000
+_MAX_COUNTED_CHARACTERS = 2_000_000
 
 
 class ForkingServices(SharedServices, Protocol):
@@ -273,7 +273,9 @@ class Conversation(ModelChat):
         text = prompt_text("", (replace(each, image=None) for each in attachments))
         # The engine would take seconds over a text that no context holds.
         counts = [
-            self.count_tokens(text) if len(text) < _MOST_COUNTED else (estimate_tokens(text), True),
+            self.count_tokens(text)
+            if len(text) < _MAX_COUNTED_CHARACTERS
+            else (estimate_tokens(text), True),
             *map(self.count_image_tokens, images_of(attachments)),
         ]
         return sum(count for count, _ in counts), any(is_estimate for _, is_estimate in counts)

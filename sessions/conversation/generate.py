@@ -45,6 +45,7 @@ class ReplyRequest:
     is_retry: bool = False
     # False for a reply that is stored beside the active branch.
     moves_leaf: bool = True
+    may_call_tools: bool = True
     # Whether nobody waits for it. It then ends, with Cancelled, as soon as it is in the way.
     is_background: bool = False
 
@@ -74,8 +75,8 @@ def generate(
         listener(event)
 
     history = request.history
-    if request.schema is not None and history.tools:
-        # A schema's grammar leaves no room for a call, and some templates refuse the two together.
+    # A schema's grammar leaves no room for a call, and some templates refuse the two together.
+    if history.tools and (request.schema is not None or not request.may_call_tools):
         # The tools stay in the prompt, so that its tokens do not change.
         history = history.with_options(tool_options=(("tool_choice", "none"),))
     tag = request.start.id if request.save_state else None

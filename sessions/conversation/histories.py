@@ -28,7 +28,7 @@ from kvchat.backend.prompt.parts import (
 from kvchat.sessions.chat.records import Attachment, Chat, Message
 from kvchat.sessions.chat.steps import is_step
 from kvchat.sessions.chat.tools import UNKNOWN_OUTCOME, ChatTools
-from kvchat.sessions.chat.tree import Tree, is_prepared_summary
+from kvchat.sessions.chat.tree import Tree, is_prepared_summary, last_summary_id
 from kvchat.sessions.settings.chat_settings import ChatSettings
 
 _SUMMARY_OPENING = "Our conversation so far, in summary:\n\n"
@@ -124,7 +124,7 @@ def build_cache_policy(
         scope=chat.cache_scope,
         exact=bool(settings.exact),
         keep=Keep.NOTHING if is_temporary else Keep.CHECKPOINTS,
-        summary=next((each.id for each in reversed(path) if each.role == "summary"), ""),
+        summary=last_summary_id(path),
         conditions=_last_conditions(path, tree),
     )
 

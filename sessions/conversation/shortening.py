@@ -11,7 +11,7 @@ from kvchat.backend.prompt.history import History
 from kvchat.backend.turns.jobs import EnsureSaved, Resume
 from kvchat.sessions.chat.events import Event, Listener, MessageAdded, MessageFinished
 from kvchat.sessions.chat.records import Message
-from kvchat.sessions.chat.tree import PREPARED_SUMMARY, last_finished_turn
+from kvchat.sessions.chat.tree import PREPARED_SUMMARY, last_finished_turn, last_summary_id
 from kvchat.sessions.conversation import compaction
 from kvchat.sessions.conversation.cheap_branches import save_before_leaving
 from kvchat.sessions.conversation.editing import new_message
@@ -71,10 +71,12 @@ class Shortener:
         return added
 
     def prepare(self, filled: int, failed_after: set[str]) -> None:
-        """If `filled` tokens are nearly all that fit: store, read and save a summary as an aside.
+        """Prepare a summary if the chat's `filled` tokens nearly fill the context.
 
-        Anything else that needs the engine ends this, and the next call takes up what is left.
-        `failed_after` collects the summaries after which no new one could be written.
+        The summary is stored as an aside, and the state of the shortened chat is saved. Any other
+        use of the engine ends this work, and the next call does what is left.
+        If no summary can be written, the id of the branch's last summary goes into `failed_after`,
+        and that branch is not tried again until it has a newer one.
         """
         chat, backend, end = self.chat, self.chat.workspace.backend, self.end
         # Another party's server may charge for the work, or have other users.
@@ -90,7 +92,7 @@ class Shortener:
         summary = chat.tree.prepared_summary(end)
         if summary and compaction.is_outdated(summary, path, model.sizes(history)):
             summary = None
-        if summary is None and _last_summary_id(path) in failed_after:
+        if summary is None and last_summary_id(path) in failed_after:
             return
         self.cancel.check()
         save_before_leaving(chat, end, ignore, self.cancel)
@@ -98,7 +100,7 @@ class Shortener:
         if (summary := summary or self._write_prepared(path, history, model)) is None:
             # Trying after every turn would keep the engine busy for nothing. When the context is
             # full a summary is tried again, and the user is told if that fails too.
-            failed_after.add(_last_summary_id(path))
+            failed_after.add(last_summary_id(path))
         else:
             backend.pin(chat.chat.id, pinned_tags(chat.tree))
             job = EnsureSaved(
@@ -157,8 +159,3 @@ class Shortener:
         # The counts are those of the shortened history, and the meter shows the active branch.
         if isinstance(event, Background):
             self.listener(_PREPARING)
-
-
-def _last_summary_id(path: list[Message]) -> str:
-    """Empty if the path has no summary."""
-    return next((each.id for each in reversed(path) if each.role == "summary"), "")

@@ -27,10 +27,10 @@ _RULES = (
 )
 _INSTRUCTIONS = "\n\nAbove all, follow these instructions for the summary:\n{}\n\n"
 _ASSUMED_CONTEXT = 8192
-_LONGEST_SUMMARY = 1024
-_LONGEST_REASONING = 8192
+_MAX_SUMMARY_TOKENS = 1024
+_MAX_REASONING_TOKENS = 8192
 # Allowances for the template's tokens around a message, and for the request for a summary.
-_FRAMING_TOKENS = 16
+_TEMPLATE_TOKENS = 16
 _REQUEST_TOKENS = 192
 _NEXT_STEP = "The chat is as it was. Try again, ask for a shorter one, or keep the latest turns."
 
@@ -77,20 +77,20 @@ class Sizes:
         self._count_tokens = cache(count_tokens)
         self.context = context_size or _ASSUMED_CONTEXT
         self.preamble = preamble_tokens
-        self.summary = min(self.context // 8, _LONGEST_SUMMARY)
+        self.summary = min(self.context // 8, _MAX_SUMMARY_TOKENS)
         # What is left beside the system prompt, the request for a summary, and the summary.
         self.room = self.context - preamble_tokens - _REQUEST_TOKENS - self.summary
         self.reasoning = 0
 
     def reserve_for_reasoning(self) -> None:
-        self.reasoning = max(min(self.room // 2, _LONGEST_REASONING), 1)
+        self.reasoning = max(min(self.room // 2, _MAX_REASONING_TOKENS), 1)
         self.room -= self.reasoning
 
     def of_messages(self, messages: Sequence[Message]) -> int:
         return sum(map(self.of_message, messages))
 
     def of_message(self, message: Message) -> int:
-        return self.of_content(message) + _FRAMING_TOKENS
+        return self.of_content(message) + _TEMPLATE_TOKENS
 
     def of_content(self, message: Message) -> int:
         images = sum(map(estimate_image, message.images))
@@ -178,7 +178,7 @@ class SummaryWriter:
         return summary, run
 
     def _start_that_fits(self, text: str, tokens: int) -> str:
-        if tokens < _FRAMING_TOKENS:
+        if tokens < _TEMPLATE_TOKENS:
             raise ContextOverflow(None, self._sizes.context)
         piece = text[: tokens * 5]
         while (count := self._sizes.of_text(piece)) > tokens:
@@ -186,7 +186,10 @@ class SummaryWriter:
         return piece
 
     def _ask(self, history: History, question: str) -> tuple[str, Run | None]:
-        """First with the chat's own thinking setting, which its cache fits, and then without."""
+        """Asks with the chat's own thinking setting, which keeps the cached prompt valid.
+
+        If that gives no usable summary, it asks again with thinking off.
+        """
         tag = f"{history.messages[-1].tag if history.messages else ''}/summarise"
         message = HistoryMessage.of("user", question, tag=tag)
         for thinking in dict.fromkeys(

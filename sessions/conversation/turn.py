@@ -159,7 +159,7 @@ class Turn:
             save_state=self.model is None and not self.chat.is_temporary,
             schema=schema,
             borrows_model=self.model is not None,
-            is_retry=any(each.role == "assistant" for each in self.chat.tree.children(end)),
+            is_retry=self.chat.tree.has_reply(end),
         )
         return generate(self._backend, request, self.listener, self._cancel, store_in=self.chat)
 

@@ -16,7 +16,7 @@ from kvchat.sessions.settings.validation import unknown_name
 
 # A chat stores these from its start: following a later change of config would cause a re-read.
 _TARGET_SETTINGS = ("model", "server", "url", "slot_dir", "mmproj")
-_MOST_MODELS_NAMED = 10
+_MAX_MODELS_NAMED = 10
 
 
 def first_settings(flags: ChatSettings, config: Config) -> ChatSettings:
@@ -87,7 +87,7 @@ def require_listed(name: str, listed: Sequence[str]) -> None:
     short_names = (each.removesuffix(":latest").removeprefix("models/") for each in listed)
     if not listed or name in (*listed, *short_names):
         return
-    nearest = get_close_matches(name, listed, n=_MOST_MODELS_NAMED, cutoff=0)
+    nearest = get_close_matches(name, listed, n=_MAX_MODELS_NAMED, cutoff=0)
     more = f", and {len(listed) - len(nearest):,} more" if len(listed) > len(nearest) else ""
     raise InputError(
         f'The server has no model named "{name}".', f"It has {', '.join(nearest)}{more}."

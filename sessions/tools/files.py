@@ -25,9 +25,9 @@ from kvchat.sessions.errors import InputError
 from kvchat.sessions.tools.toolset import Arguments, ToolError, ToolResult, new_tool, on_thread
 
 FILES = "files"
-_LARGEST_FILE = 10_000_000
-_MOST_ENTRIES = 1000
-_MOST_MATCHES = 200
+_MAX_FILE_BYTES = 10_000_000
+_MAX_ENTRIES = 1000
+_MAX_MATCHES = 200
 _MATCH_CHARACTERS = 240
 # After a path, as for `--attach`: the file's own text, even if it is a web page or a notebook.
 _SOURCE = ":1-"
@@ -166,8 +166,8 @@ def _read_document(path: Path, shown: str, version: tuple[int, int]) -> Attachme
 
 
 def _read_plain(path: Path, shown: str, head: bytes) -> Attachment:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise _Withheld(shown, f"larger than {_LARGEST_FILE // 10**6} MB")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise _Withheld(shown, f"larger than {_MAX_FILE_BYTES // 10**6} MB")
     if len(head) == SAMPLE_BYTES and is_binary(head):
         raise _Withheld(shown, "binary")
     try:
@@ -199,7 +199,7 @@ def _listing(rule: FolderRule, folder: Path) -> str:
             else:
                 yield name
 
-    listed = _at_most(names(), _MOST_ENTRIES)
+    listed = _at_most(names(), _MAX_ENTRIES)
     return _left_out_note(left_out) + (listed or "There is nothing to list.")
 
 
@@ -224,7 +224,7 @@ def _search(rule: FolderRule, top: Path, text: str, is_cancelled: Callable[[], b
                     left_out.append(LeftOut(f"{entry.relative}: {file.left_out}", "in part"))
                 yield from _matching_lines(file, entry.relative, text)
 
-    found = _at_most(matches(), _MOST_MATCHES)
+    found = _at_most(matches(), _MAX_MATCHES)
     return _left_out_note(left_out) + (found or "Nothing matches.")
 
 

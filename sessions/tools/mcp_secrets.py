@@ -92,7 +92,7 @@ class Secrets:
 
 def _secret_values(config: ServerConfig) -> Iterator[str]:
     for name, value in _settings(config):
-        if _is_secret_name(name) and not _is_existing_path(value):
+        if _is_secret_setting(name) and not _is_existing_path(value):
             yield value
             # The token of "Bearer TOKEN" may be quoted alone, and logs are read line by line.
             yield re.sub(r"(?i)^(?:bearer|basic|token) +", "", value)
@@ -116,7 +116,7 @@ def _settings(config: ServerConfig) -> Iterator[tuple[str, str]]:
         yield from _INNER_SETTING.findall(value)
 
 
-def _is_secret_name(name: str) -> bool:
+def _is_secret_setting(name: str) -> bool:
     if name == "PWD" or _DESCRIPTIVE_ENDING.search(name):
         return False
     return bool(re.search(_SECRET_WORDS, _OTHER_SENSES.sub("", name), re.IGNORECASE))

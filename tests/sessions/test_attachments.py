@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvchat.sessions.attachments import documents
-from kvchat.sessions.attachments.files import MAX_ATTACHMENT_BYTES, read_attachment
+from kvchat.sessions.attachments.files import MAX_ATTACHMENT_BYTES, read_parts
 from kvchat.sessions.chat.records import Attachment
 from kvchat.sessions.decoding import StreamDecoder, decode_text
 from kvchat.sessions.errors import InputError
@@ -40,7 +40,7 @@ def pdf(*pages):
 def attach(tmp_path):
     def attach(raw, name="notes.txt"):
         (tmp_path / name).write_bytes(raw)
-        return read_attachment(tmp_path / name)
+        return read_parts(tmp_path / name)[0]
 
     return attach
 
@@ -190,4 +190,4 @@ def test_what_is_no_file_or_too_big_is_refused(tmp_path):
         cases["pipe"] = "a pipe"
     for name, problem in cases.items():
         with pytest.raises(InputError, match=problem):
-            read_attachment(tmp_path / name)
+            read_parts(tmp_path / name)

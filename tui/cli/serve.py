@@ -100,11 +100,11 @@ def request_parser(settings: ChatSettings) -> "Parser":
 def _read_file(name: str, data: bytes) -> str:
     import tempfile
 
-    from kvchat.sessions.attachments.files import read_attachment
+    from kvchat.sessions.attachments.files import read_parts
 
     # A client's name for a file chooses its reader, but must not choose where it is written.
     extension = re.search(r"\.[A-Za-z]{1,8}$", name)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"file{extension[0] if extension else ''}")
         path.write_bytes(data)
-        return read_attachment(path, name, images=False).text
+        return read_parts(path, name, images=False)[0].text

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvchat.sessions.attachments.readers.piece import PICTURES, Piece
+from kvchat.sessions.markup.fences import fenced
 
 _EMBEDDED_PICTURE = re.compile(r"data:image/[\w.+-]+;base64,[\w+/=]+|(?<=\]\()attachment:[^)\n]+")
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -24,7 +25,7 @@ def read_notebook(path: Path) -> Piece:
         # The format allows both a string and a list of lines.
         source = "".join(cell.get("source", ""))
         if cell["cell_type"] == "code":
-            blocks.append(_fenced(source, language))
+            blocks.append(_code_block(source, language))
             blocks += [_output(each, left_out) for each in cell.get("outputs", ())]
         else:
             source, pictures = _EMBEDDED_PICTURE.subn("[image]", source)
@@ -51,9 +52,8 @@ def _output(output: dict[str, Any], left_out: Counter[str]) -> str:
         text = page.text
     if data and not text:
         left_out["interactive output(s)"] += 1
-    return _fenced(_COLOUR.sub("", text), "output")
+    return _code_block(_COLOUR.sub("", text), "output")
 
 
-def _fenced(text: str, label: str) -> str:
-    fence = "`" + max(re.findall("`{2,}", text), key=len, default="``")
-    return f"{fence}{label}\n{text.rstrip()}\n{fence}" if text.strip() else ""
+def _code_block(text: str, language: str) -> str:
+    return fenced(text, language) if text.strip() else ""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from kvchat.sessions.chat.records import ChatRecord, Message
-from kvchat.sessions.exchange.exporters.markdown_text import contained, fenced
+from kvchat.sessions.exchange.exporters.markdown_text import contained
 from kvchat.sessions.exchange.exporters.text import (
     active_path,
     attachment_title,
@@ -14,6 +14,7 @@ from kvchat.sessions.exchange.exporters.text import (
     remarks,
     speaker,
 )
+from kvchat.sessions.markup.fences import fenced
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&~#$]|(?<![^\W_])_|_(?![^\W_])")
 

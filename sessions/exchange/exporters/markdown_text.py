@@ -12,16 +12,12 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from kvchat.sessions.exchange.exporters.text import LONGEST_PARSED
+from kvchat.sessions.markup.fences import fenced
 from kvchat.sessions.markup.parser import reply_parser
 
 # The title and the speakers take the first two levels of heading.
 _HEADINGS_TAKEN = 2
 _NEXT_MESSAGE = "\n\n## next"
-
-
-def fenced(text: str) -> str:
-    fence = "`" * max(3, max(map(len, re.findall("`+", text)), default=0) + 1)
-    return f"{fence}\n{text.rstrip()}\n{fence}"
 
 
 def contained(text: str) -> str:
