@@ -106,6 +106,8 @@ class ChangeFinder:
 
     def outcome(self, old: _SeenFile, rule_of: Callable[[Path], FolderRule]) -> _Outcome:
         origin = old.origin
+        if _is_repointed(origin):
+            return LINK
         try:
             status = os.stat(origin.location)  # noqa: PTH116
         except (FileNotFoundError, NotADirectoryError):
@@ -145,7 +147,9 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
         if origin.folder is not None:
             folders.add(str(Path(origin.base, origin.folder)))
         namesake = by_name.get(new[0].name)
-        if old := known.pop((origin.location, origin.lines), None):
+        if namesake and _was_link_to_another_file(namesake.origin, origin):
+            sent += _in_new_place(namesake, new, origin, known)
+        elif old := known.pop((origin.location, origin.lines), None):
             sent += _change(old, new, origin)
         elif namesake is None:
             is_update = unplaced.get(new[0].name, new[0]).text != new[0].text
@@ -154,15 +158,22 @@ def only_changes(seen: Sequence[Attachment], read: Sequence[Attachment]) -> tupl
             name = _unused_name(new[0].name, origin, by_name)
             sent += [replace(each, name=name) for each in new]
         else:
-            # The folder has moved. Even an unchanged file is sent, so that its new place is stored.
-            known.pop((namesake.origin.location, namesake.origin.lines), None)
-            sent += _change(namesake, new, origin) or _replacement(namesake, new, origin)
+            # The folder has moved.
+            sent += _in_new_place(namesake, new, origin, known)
     finder, rule_of = ChangeFinder(), cache(FolderRule)
     for (path, _), old in known.items():
         if any(is_within(path, each) for each in folders):
             outcome = finder.outcome(old, rule_of)
             sent += () if isinstance(outcome, str) else filter(_is_loss, outcome)
     return tuple(sent)
+
+
+def _in_new_place(
+    old: _SeenFile, new: _Parts, now: Origin, known: dict[tuple[str, str | None], _SeenFile]
+) -> _Parts:
+    """Takes `old` out of `known`. Even an unchanged file is sent, so that its place is stored."""
+    known.pop((old.origin.location, old.origin.lines), None)
+    return _change(old, new, now) or _replacement(old, new, now)
 
 
 def describe_sent(read: Sequence[Attachment], sent: Sequence[Attachment]) -> str | None:
@@ -183,6 +194,7 @@ def current_sources(seen: Iterable[Attachment]) -> list[File | Folder]:
         for old in _local_files(seen)
         if os.path.isfile(old.origin.location)  # noqa: PTH113
         and not _is_forbidden_link(old.origin, rule_of)
+        and not _is_repointed(old.origin)
         and not _was_named_secret(old)
         # A folder's own rule leaves out the files that have become secrets.
         and (old.origin.folder is not None or _compare(old, old.origin) != SECRET)
@@ -255,6 +267,17 @@ def _was_named_secret(old: _SeenFile) -> bool:
     # A link may be called `.env` and lead to a file of any name.
     names = [name, Path(old.name).name, *(each for each in folders if each.startswith("."))]
     return any(map(is_secret_name, names)) or reason_in_text(old.parts[0].text) is not None
+
+
+def _is_repointed(origin: Origin) -> bool:
+    """Whether the link that the user named now stands for another file."""
+    link = origin.link
+    return link is not None and os.path.exists(link) and os.path.realpath(link) != origin.location  # noqa: PTH110
+
+
+def _was_link_to_another_file(old: Origin, now: Origin) -> bool:
+    """Whether the link that led to `old` leads to `now` instead."""
+    return _is_repointed(old) and os.path.realpath(old.link or "") == now.location
 
 
 def _is_forbidden_link(origin: Origin, rule_of: Callable[[Path], FolderRule]) -> bool:

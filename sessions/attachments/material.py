@@ -142,6 +142,8 @@ def gather(items: Iterable[Attachment | str | os.PathLike[str]]) -> tuple[Attach
 def _read_file(file: File) -> Material:
     name, path = source_name(file), os.path.realpath(file.path)
     origin = origin_of(Path(path), lines=file.lines)
+    if os.path.normpath(named := str(file.path.absolute())) != path:
+        origin = replace(origin, link=named)
     if file.lines:
         part = read_lines(file.path, name, file.lines)
         return Material(name, with_origin([part], origin), paths=(f"{path}:{file.lines}",))

@@ -54,6 +54,8 @@ class Origin:
     first_location: str | None = None
     # Which tile of a tall image this is, from 0.
     tile: int = 0
+    # The absolute path that the user named, if it led to the file through a link.
+    link: str | None = None
 
     @property
     def location(self) -> str:

@@ -210,9 +210,11 @@ def pinned_tags(tree: Tree) -> set[str]:
     """Forks and labelled messages: the places that users come back to."""
     marked = [m for m in tree if m.label or (m.role == "user" and _is_fork(tree, m))]
     # A side question must not change how long the checkpoint before it is kept.
-    wanted = [m for m in marked if not tree.is_aside(m)]
-    # The newest prepared summary waits to be used. The chat has moved past the older ones.
-    wanted += [m for m in marked if is_prepared_summary(m)][-1:]
+    wanted = [m for m in marked if not (tree.is_aside(m) or is_prepared_summary(m))]
+    # A prepared summary waits to be used. Any later summary, such as its own copy, ends the wait.
+    last_summary = next((m for m in reversed(list(tree)) if m.role == "summary"), None)
+    if last_summary and tree.is_aside(last_summary):
+        wanted.append(last_summary)
     return set(map(branch_tag, wanted))
 
 

@@ -5,11 +5,13 @@ from dataclasses import replace
 import pytest
 
 from kvchat.sessions import Attachment, ChatSettings, Workspace
+from kvchat.sessions.attachments.changes import FileChanges
 from kvchat.sessions.chat.file_versions import latest_versions
 from kvchat.sessions.chat.tree import PREPARED_SUMMARY
 from kvchat.sessions.conversation.editing import new_message
 from kvchat.sessions.conversation.histories import pinned_tags
 from tests.support.documents import write_files
+from tests.support.faulty import needs_posix
 from tests.support.scripted import ScriptedServer
 
 FIRST = "".join(f"line {number}\n" for number in range(1, 101))
@@ -98,11 +100,33 @@ def test_search_finds_a_prepared_summary_only_once_the_chat_goes_on_from_it(chat
     assert [hit.message_id for hit in workspace.store.search("digest")] == [summary.id]
 
 
-def test_only_the_newest_prepared_summary_keeps_its_checkpoint_pinned(chat):
+def test_a_prepared_summary_is_pinned_until_it_is_used_or_a_newer_one_is_ready(chat):
     prepare_summary(chat)
     chat.send("And?")
     newest = prepare_summary(chat)
     assert pinned_tags(chat.tree) == {newest.id}
+    assert chat.compact().text == newest.text
+    assert pinned_tags(chat.tree) == set()
+
+
+@needs_posix
+@pytest.mark.parametrize("becomes", ["link", "file"])
+def test_a_link_that_leads_elsewhere_is_named_until_it_is_attached_again(chat, here, becomes):
+    write_files(here, {"one.log": FIRST, "two.log": SECOND})
+    (link := here / "latest.log").symlink_to("one.log")
+    chat.post("Why?", ["latest.log"])
+    assert chat.changed_files() == FileChanges()
+    link.unlink()
+    if becomes == "link":
+        link.symlink_to("two.log")
+    else:
+        link.write_text(SECOND)
+    assert chat.changed_files() == FileChanges(held_back=(("latest.log", "link"),))
+    (sent,) = chat.post("Now?", ["latest.log"]).attachments
+    assert (sent.name, sent.change) == ("latest.log", "diff")
+    assert chat.changed_files() == FileChanges()
+    link.write_text(THIRD)
+    assert [each.whole_text for each in chat.changed_files().attachments] == [THIRD]
 
 
 def test_a_page_folds_side_questions_under_their_turn_and_has_no_prepared_summary(chat, tmp_path):
