@@ -16,6 +16,8 @@ from kvchat.tui.keys import key_sections
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 _SETTINGS_BLOCK = re.compile(r"(<!-- settings: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+# The page says once which commands have this option.
+_JSON_HELP = "Print the result as JSON."
 _COMMANDS_PAGE = """\
 # Commands and keys
 
@@ -37,11 +39,8 @@ Remap a key by its id under `[keys]` in [config.toml](configuration.md#keys).
 ## Command line
 
 CHAT and MESSAGE accept a unique prefix of an id, and CHAT also `last`. Results go to stdout, and
-progress and notices to stderr. The exit status is 0, 1 for a failure, 2 for wrong usage, 3 if the
-reply of `ask` is [not a whole answer](scripts.md#exit-status), or 130 for an interrupt.
-When stderr is not a terminal, `ask` prints no progress there: only notices, errors, the reason for
-a re-read, and one line for a download or for a wait of over 3 s.
-[JSON output](json.md) lists the fields that `--json` prints.
+notices to stderr. [Scripts](scripts.md#exit-status) explains the exit status. Each command under
+[JSON output](json.md) also takes `--json`.
 
 {command_line}
 """
@@ -82,15 +81,16 @@ def _keys() -> Iterator[str]:
 
 def _command_line(context: click.Context) -> Iterator[str]:
     command = context.command
-    usage = " ".join([context.command_path, *command.collect_usage_pieces(context)])
-    yield f"### {context.command_path}\n\n`{usage}`"
+    yield f"### {context.command_path}"
+    if (pieces := command.collect_usage_pieces(context)) != ["[OPTIONS]"]:
+        yield f"`{' '.join([context.command_path, *pieces])}`"
     yield from filter(None, map(_paragraph, (command.help or "").split("\n\n")))
     options = _options(context)
     of_root = _options(context.find_root())
     shared = {name: text for name, text in of_root.items() if _is_model_option(name)}
     if context.parent and shared.items() <= options.items():
         options = {name: text for name, text in options.items() if name not in shared}
-        yield "It also takes the model and sampling options of [kvchat](#kvchat)."
+        yield "It takes the [model options](#kvchat) too."
     if options:
         yield _table(["Option", "What it does"], [(f"`{n}`", text) for n, text in options.items()])
     if isinstance(command, click.Group):
@@ -109,7 +109,8 @@ def _paragraph(text: str) -> str:
 
 def _options(context: click.Context) -> dict[str, str]:
     options = (each for each in context.command.params if isinstance(each, click.Option))
-    return dict(filter(None, (option.get_help_record(context) for option in options)))
+    records = filter(None, (option.get_help_record(context) for option in options))
+    return {name: text for name, text in records if text != _JSON_HELP}
 
 
 def _is_model_option(option: str) -> bool:

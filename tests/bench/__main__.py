@@ -23,7 +23,6 @@ PARTS = (
     "interface",
     "screens",
 )
-VERDICTS = {True: "met", False: "**missed**", None: ""}
 
 
 def main(parts):
@@ -32,11 +31,12 @@ def main(parts):
     for name in [name for name in os.environ if name.startswith("KVCHAT_")]:
         del os.environ[name]
     print(f"{platform.system()} {platform.machine()}, {os.cpu_count()} cores\n")
-    print("| What | Ratio | Target | | Measured |\n|---|---|---|---|---|")
+    print("| What | Ratio | Target | Measured |\n|---|---|---|---|")
     for part in parts or PARTS:
         for row in import_module(f"tests.bench.{part}").run():
             ratio = f"{row.ratio:.{2 if row.ratio < 10 else 0}f}"
-            print(f"| {row.what} | {ratio} | {row.target} | {VERDICTS[row.met]} | {row.detail} |")
+            verdict = ", **missed**" if row.met is False else ""
+            print(f"| {row.what} | {ratio} | {row.target}{verdict} | {row.detail} |")
             sys.stdout.flush()
 
 

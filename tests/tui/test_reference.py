@@ -31,9 +31,24 @@ def test_the_examples_of_config_are_accepted(home):
         assert Keymap(load_config(home).keys).remapped
 
 
-def test_the_guide_names_only_real_commands():
-    named = set(re.findall(r"`/([a-z]+)[ `]", page("using.md")))
+@pytest.mark.parametrize("name", ["guide.md", "using.md", "attachments.md", "tools.md"])
+def test_the_manual_names_only_real_commands(name):
+    named = set(re.findall(r"`/([a-z]+)[ `]", page(name)))
     assert named and named <= COMMANDS.keys()
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = []
+    for path in [*reference.DOCS.glob("*.md"), *reference.DOCS.parent.glob("*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", path.read_text("utf-8")):
+            target = path.parent / name if name else path
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{path.name}: {name}#{anchor}")
+    assert broken == []
 
 
 def test_key_ids_are_unique_and_their_default_keys_are_valid():
