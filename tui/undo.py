@@ -8,7 +8,7 @@ from kvchat.sessions.chat.records import ChatRecord, Message
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
-    from kvchat.sessions.file_changes import FileChange
+    from kvchat.sessions.file_writes import FileWrite
     from kvchat.sessions.workspace import Workspace
 
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 _NUMBERS = count(1)
 _BRANCHES: "WeakKeyDictionary[Conversation, list[tuple[int, list[Message]]]]" = WeakKeyDictionary()
 _CHATS: "WeakKeyDictionary[Workspace, list[tuple[int, ChatRecord]]]" = WeakKeyDictionary()
-_FILES: "WeakKeyDictionary[Workspace, list[tuple[int, FileChange]]]" = WeakKeyDictionary()
+_FILES: "WeakKeyDictionary[Workspace, list[tuple[int, FileWrite]]]" = WeakKeyDictionary()
 
 
 class UndoStack(Generic[T]):
@@ -73,6 +73,6 @@ class DeletedChats(UndoStack[ChatRecord]):
         return self.forget_latest()
 
 
-class WrittenFiles(UndoStack["FileChange"]):
+class WrittenFiles(UndoStack["FileWrite"]):
     def __init__(self, workspace: "Workspace") -> None:
         super().__init__(_FILES.setdefault(workspace, []))

@@ -44,7 +44,7 @@ def write(controller: ChatController, argument: str) -> None:
 
 def undo_write(controller: ChatController) -> None:
     """Take back the latest write, unless that would destroy a later change to the file."""
-    from kvchat.sessions.file_changes import FileChanged
+    from kvchat.sessions.file_writes import FileChanged
 
     written = WrittenFiles(controller.workspace)
     change, name = written.latest, _short_name(written.latest.path)
@@ -70,12 +70,12 @@ def undo_write(controller: ChatController) -> None:
 
 
 def _propose(controller: ChatController, block: "CodeBlock", typed: str) -> None:
-    from kvchat.sessions.file_changes import plan_change
+    from kvchat.sessions.file_writes import plan_write
     from kvchat.tui.screens.write import WriteScreen
 
     if not typed.strip() or typed.endswith("/"):
         raise KvchatError("Which file?", "Type /write PATH, with the file's name.")
-    change = plan_change(expand_path(typed.strip()), block.code)
+    change = plan_write(expand_path(typed.strip()), block.code)
     name = _short_name(change.path)
 
     def apply(confirmed: bool) -> None:

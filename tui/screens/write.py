@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.content import Content
 
-from kvchat.sessions.file_changes import FileChange
+from kvchat.sessions.file_writes import FileWrite
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.diffs import changed_lines
 from kvchat.tui.screens.kit.formatting import wrap_spans
@@ -25,7 +25,7 @@ class WriteScreen(Overlay[bool]):
     NOTES_STAY = True
     BINDINGS: ClassVar[list[BindingType]] = [CHOOSE, CLOSE, *MOVES]
 
-    def __init__(self, change: FileChange, name: str, warning: str = "") -> None:
+    def __init__(self, change: FileWrite, name: str, warning: str = "") -> None:
         super().__init__()
         self._change = change
         self._file_name = one_line(name)

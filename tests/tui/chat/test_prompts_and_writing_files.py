@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from kvchat.backend.errors import KvchatError
-from kvchat.sessions.file_changes import plan_change
+from kvchat.sessions.file_writes import plan_write
 from kvchat.sessions.markup.code_blocks import find_code_blocks
 from tests.support.in_process import run, run_json
 
@@ -93,7 +93,7 @@ def test_a_read_only_file_is_refused_before_its_difference_is_shown(tmp_path):
     (file := tmp_path / "a").write_text("old")
     file.chmod(0o444)
     with pytest.raises(KvchatError, match="read-only"):
-        plan_change(file, "new")
+        plan_write(file, "new")
 
 
 async def test_write_shows_the_difference_and_undo_spares_a_later_change(
@@ -140,12 +140,12 @@ async def test_write_shows_the_difference_and_undo_spares_a_later_change(
 def test_a_written_file_keeps_its_encoding_and_line_ends(tmp_path, mark, codec):
     start = "Le café est déjà très chaud à côté"
     (file := tmp_path / "a").write_bytes(mark + f"{start}\nb\r\nc\r\nend".encode(codec))
-    change = plan_change(file, f"{start}\né\nc\nend\n")
+    change = plan_write(file, f"{start}\né\nc\nend\n")
     change.apply()
     assert file.read_bytes() == mark + f"{start}\né\r\nc\r\nend".encode(codec)
     if not mark:
         with pytest.raises(KvchatError, match="Windows-1252"):
-            plan_change(file, "日本\n")
+            plan_write(file, "日本\n")
     file.write_text("Changed while the difference was on the screen.")
     with pytest.raises(KvchatError, match="has changed"):
         change.apply()

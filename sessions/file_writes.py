@@ -18,11 +18,11 @@ _LINE = re.compile(r"(?=.)([^\r\n]*)(\r\n?|\n|)", re.DOTALL)
 
 
 class FileChanged(InputError):
-    """The file no longer holds what a change expects, so it was left alone."""
+    """The file no longer holds what a write expects, so it was left alone."""
 
 
 @dataclass(frozen=True)
-class FileChange:
+class FileWrite:
     path: Path
     # None if there was no file.
     before: bytes | None
@@ -57,7 +57,7 @@ class FileChange:
         return copy
 
 
-def plan_change(path: Path, text: str) -> FileChange:
+def plan_write(path: Path, text: str) -> FileWrite:
     """What writing `text` would do. An existing file keeps its encoding and line ends."""
     try:
         path = path.resolve()
@@ -70,10 +70,10 @@ def plan_change(path: Path, text: str) -> FileChange:
         raise InputError(f"{path} is read-only.", "Make it writable, or name another file.")
     if not before:
         missing = tuple(takewhile(lambda folder: not folder.exists(), path.parents))
-        return FileChange(path, before, text.encode(errors="replace"), "", text, None, missing)
+        return FileWrite(path, before, text.encode(errors="replace"), "", text, None, missing)
     old, encoding, _ = decode_exactly(before, str(path))
     after = encode_like(before, _with_line_ends_of(old, text), str(path))
-    return FileChange(path, before, after, re.sub(r"\r\n?", "\n", old), text, encoding)
+    return FileWrite(path, before, after, re.sub(r"\r\n?", "\n", old), text, encoding)
 
 
 def _with_line_ends_of(old: str, new: str) -> str:
