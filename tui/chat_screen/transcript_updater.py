@@ -46,7 +46,7 @@ class TranscriptUpdater:
         edited = editing if editing and editing.id in tree else None
         path = tree.path(edited.parent_id) if edited else chat.conversation.path()
         self._names_models = has_several_models(tree, _writing_model(chat))
-        notes: dict[str | None, list[Entry]] = {}
+        notes: dict[str | None, list[Note]] = {}
         last = path[-1].id if path else None
         for after, note in chat.notes:
             notes.setdefault(last if note.kind == "error" else after, []).append(note)
@@ -60,7 +60,14 @@ class TranscriptUpdater:
             entries.append(self._entry(chat, message, last=message is path[-1]))
             waiting += notes.get(message.id, ())
         asides = [] if edited else shown_side_questions(tree, path)
-        return [*entries, *waiting, *(self._entry(chat, each, last=False) for each in asides)]
+        # Notes that are newer than the side questions go below them, where the user is looking.
+        asked_at = max((each.created_at or 0 for each in asides), default=0)
+        return [
+            *entries,
+            *(note for note in waiting if note.created_at < asked_at),
+            *(self._entry(chat, each, last=False) for each in asides),
+            *(note for note in waiting if note.created_at >= asked_at),
+        ]
 
     def _entry(self, chat: ChatViewModel, message: Message, last: bool) -> MessageEntry:
         conversation = chat.conversation

@@ -1,6 +1,7 @@
 """What the transcript lists, and how each entry looks."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -86,6 +87,7 @@ class Note:
     detail: str = ""
     kind: Literal["notice", "error", "welcome", "system"] = "notice"
     id: str = field(default_factory=new_id)
+    created_at: float = field(default_factory=time.time, compare=False)
 
 
 Entry = MessageEntry | Note

@@ -68,3 +68,14 @@ async def test_pasted_lines_neither_write_a_file_nor_take_a_write_back(start, se
             app.editor.put(command)
             await app.editor.on_key(BurstKey("enter", "\r"))
             assert app.editor.text == command and app.app.screen is app.screen
+
+
+async def test_a_long_side_answer_does_not_hide_an_error_or_a_note(start, server):
+    async with start() as app:
+        await app.say("First")
+        server.say("Line.\n\n" * 30)
+        await app.say("/btw And?")
+        app.screen.controller.show_note("Something was done.")
+        await app.say("/undo")
+        await app.until(lambda: "nothing to undo" in app.text, seconds=10)
+        assert "Something was done." in app.text
