@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
+from kvchat.backend.cancel import Cancel
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Counts, EngineReady, Event
 from kvchat.backend.home import Home, private_folder, private_opener
@@ -28,6 +29,7 @@ from kvchat.tui.cli.output import QuietProgress, note
 from kvchat.tui.cli.serve import request_parser
 
 if TYPE_CHECKING:
+    from kvchat.backend.engine.handle import Engine
     from kvchat.backend.serve.server import Server
 
 _HOST = "127.0.0.1"
@@ -77,6 +79,7 @@ def launch(client: str, arguments: tuple[str, ...], settings: ChatSettings) -> N
         try:
             about = server.start(request_parser(settings), key, monitor, progress)
             progress.clear()
+            _require_tools(backend.engine(server.target, progress, Cancel()), agent)
             size = _context_size(about, settings, agent)
             reply = min(settings.max_tokens or _MAX_REPLY_TOKENS, size // 4)
             may_see = backend.may_see(server.target)
@@ -108,6 +111,15 @@ def _new_log(home: Home) -> TextIO:
             f"Cannot write {path}: {error.strerror}.",
             "Fix the folder, or set KVCHAT_HOME to one that you can write to.",
         ) from error
+
+
+def _require_tools(engine: "Engine", agent: Agent) -> None:
+    """The agent would otherwise start, and show each request's failure in the API's own words."""
+    if not engine.dialect.calls_tools:
+        raise KvchatError(
+            f"The model {engine.about.model} cannot call tools, which {agent.title} needs.",
+            "Choose another with --model. `kvchat models` lists some.",
+        )
 
 
 def _context_size(about: EngineReady, settings: ChatSettings, agent: Agent) -> int:

@@ -15,6 +15,8 @@ from kvchat.tui.cli.agents import AGENTS, ServerFacts
 from kvchat.tui.cli.main import run
 from tests.support import cli
 from tests.support.chats import words
+from tests.support.models import tiny_model
+from tests.support.puppet import tool_template
 
 STAND_IN = f"""#!{sys.executable} -S
 import json, os, signal, sys
@@ -45,7 +47,8 @@ def test_the_agent_gets_a_server_the_terminal_and_its_exit_status(home, tmp_path
     script.chmod(0o755)
     (user := tmp_path / "user").mkdir()
     variables = {"PATH": str(tmp_path), "HOME": str(user), "ANTHROPIC_API_KEY": "made-up"}
-    arguments = ("launch", "claude", *cli.tiny_flags(), "--", "--model", "a b")
+    model = tiny_model("hybrid", template=tool_template())
+    arguments = ("launch", "claude", *cli.tiny_flags(), "-m", model, "--", "--model", "a b")
     options = {"env": os.environ | variables, "start_new_session": True}
     with cli.start(*arguments, **options) as process:
         try:
@@ -90,3 +93,13 @@ def test_a_missing_agent_is_named_with_the_way_to_install_it(home, tmp_path, mon
     monkeypatch.setenv("PATH", str(tmp_path))
     assert run(["launch", "codex"]) == 1
     assert "npm install -g @openai/codex" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="The stand-in is a shell script.")
+def test_no_agent_is_started_on_a_model_that_cannot_call_tools(tmp_path, monkeypatch, capfd):
+    (script := tmp_path / "pi").write_text("#!/bin/sh\necho started\n")
+    script.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert run(["launch", "pi", *map(str, cli.tiny_flags())]) == 1
+    output, errors = capfd.readouterr()
+    assert not output and "cannot call tools, which pi needs" in errors
