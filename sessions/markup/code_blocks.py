@@ -38,6 +38,9 @@ def find_code_blocks(text: str) -> list[CodeBlock]:
         # A closed fence spans two lines more than its code.
         has_both_fences = end - start > code.count("\n") + 1
         is_closed = token.type == "code_block" or has_both_fences or end < len(lines)
+        if not is_closed and not code.strip():
+            # The reply was cut off at the block's opening fence, so there is no code to offer.
+            continue
         above = next((line.strip() for line in reversed(lines[:start]) if line.strip()), "")
         names = _NAME_IN_TITLE.findall(token.info) or _NAME_IN_PROSE.findall(above[-300:])
         language = "".join(token.info.lower().split()[:1])

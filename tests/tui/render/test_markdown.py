@@ -206,6 +206,12 @@ def test_code_blocks_are_copied_as_written():
     assert [block.code for block in blocks] == ["\tint x;\n", "y\n"]
 
 
+@pytest.mark.parametrize("end", ["```python", "```python\n", "```\n\n"])
+def test_a_fence_at_which_the_reply_was_cut_off_is_no_code_block(end):
+    blocks = find_code_blocks(f"```\n```\n```c\nint x;\n```\nUse it so:\n{end}")
+    assert [block.code for block in blocks] == ["", "int x;\n"]
+
+
 @settings(max_examples=250)
 @given(documents, st.integers(1, 12))
 def test_streaming_draws_what_rendering_the_whole_would(text, step):
