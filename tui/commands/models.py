@@ -74,6 +74,7 @@ def _switch_model(controller: ChatController, name: str, place: dict[str, object
         )
         if not (now.url or now.server):
             controller.workspace.choose_model(name)
+            chat.show_note(f"This chat and new chats now use {name}.")
 
     def on_failed() -> None:
         conversation.configure(**before)

@@ -157,6 +157,11 @@ async def test_on_the_real_engine_it_continues_and_makes_room(home):
         roles = [message.role for message in app.chat.conversation.path()]
         assert roles[-3:] == ["summary", "user", "assistant"]
 
+        await app.say("/new")
+        await app.enter(f"/model {flags.model}")
+        await app.see("This chat and new chats now use")
+        assert load_config(home).chat.model == flags.model
+
 
 async def test_the_model_screen_offers_the_servers_models(home):
     listed = answer(200, {"data": [{"id": name} for name in ("small", "large.gguf", "other")]})
