@@ -60,7 +60,10 @@ class Wait:
 
     def check(self) -> None:
         """Raises Cancelled if the work has been cancelled."""
-        self._cancel.check() if self._preemptible else self._cancel.check_stopped()
+        if self._preemptible:
+            self._cancel.check()
+        else:
+            self._cancel.check_stopped()
         if time.monotonic() >= self._describe_at:
             self._describe_at = time.monotonic() + _DESCRIBE_EVERY_SECONDS
             if (text := self._describe()) != self._described:

@@ -1,4 +1,4 @@
-"""What the cache remembers beside the states: whose boundaries they are, and engines' habits."""
+"""What the cache remembers beside the states: who keeps each, and facts about engines."""
 
 import json
 import sqlite3
@@ -102,10 +102,10 @@ class BoundaryIndex:
         )
         return int(rows[0][0]) if rows else 0
 
-    def explain(self, namespace: CacheNamespace, tokens: Tokens, fate: str) -> None:
+    def explain(self, namespace: CacheNamespace, tokens: Tokens, unsaved_for: str) -> None:
         """Note why the boundary at the end of `tokens` has no checkpoint."""
         update = "UPDATE marks SET fate = ? WHERE key = ? AND digest = ?"
-        self._index.note(update, fate, namespace.key, token_digest(tokens))
+        self._index.note(update, unsaved_for, namespace.key, token_digest(tokens))
 
     def pin(self, owner: str, tags: Collection[str]) -> None:
         known = self._index.rows("SELECT tag FROM pins WHERE owner = ?", owner)

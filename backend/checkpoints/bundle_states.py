@@ -79,7 +79,10 @@ def write_states(
         with bundle.open(CHUNKS_MEMBER, "w", force_zip64=True) as member:
             lost = set()
             for chunk, data in store.packs.read_checked(chunks.values()):
-                lost.add(chunk.id) if data is None else member.write(data)
+                if data is None:
+                    lost.add(chunk.id)
+                else:
+                    member.write(data)
             if lost:
                 with store.index.transaction() as db:
                     ledger.drop_users_of(db, lost)

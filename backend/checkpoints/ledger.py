@@ -119,7 +119,7 @@ def insert(
     return added
 
 
-def drop(db: sqlite3.Connection, checkpoint: int, fate: str | None) -> None:
+def drop(db: sqlite3.Connection, checkpoint: int, unsaved_for: str | None) -> None:
     query = "SELECT key, digest, parent FROM checkpoints WHERE id = ?"
     if (row := db.execute(query, (checkpoint,)).fetchone()) is None:
         return
@@ -130,7 +130,8 @@ def drop(db: sqlite3.Connection, checkpoint: int, fate: str | None) -> None:
     # Nobody asks why such a state is missing, and a long text would pile up their marks.
     unnamed = "DELETE FROM marks WHERE key = ? AND digest = ? AND position > 0"
     db.execute(unnamed, (key, digest))
-    db.execute("UPDATE marks SET fate = ? WHERE key = ? AND digest = ?", (fate, key, digest))
+    explain = "UPDATE marks SET fate = ? WHERE key = ? AND digest = ?"
+    db.execute(explain, (unsaved_for, key, digest))
     db.execute("DELETE FROM checkpoints WHERE id = ?", (checkpoint,))
     db.execute("DELETE FROM contents WHERE id = ?", (checkpoint,))
 

@@ -106,7 +106,7 @@ class BoundaryRecord:
     digest: str
     saved: bool = False
     # Why it has no checkpoint, in words for the user.
-    fate: str | None = None
+    unsaved_for: str | None = None
 
     def fits(self, tokens: Tokens) -> bool:
         return token_digest(tokens[: self.length]) == self.digest

@@ -49,6 +49,6 @@ def _drop_same(db: sqlite3.Connection, namespace: CacheNamespace, tokens: Tokens
         ledger.drop(db, older, None)
 
 
-def forget_remote(store: CheckpointStore, checkpoint: int, fate: str) -> None:
+def forget_remote(store: CheckpointStore, checkpoint: int, unsaved_for: str) -> None:
     with store.index.transaction() as db:
-        ledger.drop(db, checkpoint, fate)
+        ledger.drop(db, checkpoint, unsaved_for)

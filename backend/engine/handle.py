@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from kvchat.backend.engine.growth import grown_context
 from kvchat.backend.engine.vision import Vision
+from kvchat.backend.errors import LargerContext
 from kvchat.backend.events import EngineReady
 from kvchat.backend.models.catalogue import ModelDefaults
 from kvchat.backend.models.header import ModelHeader
@@ -51,8 +52,8 @@ class Engine:
     token_bytes: int = 0
     # Set if llama.cpp has a projector loaded.
     vision: Vision | None = None
-    # Contexts beyond `about.largest_context`, each with the layers that it moves off the GPU.
-    costly_contexts: tuple[tuple[int, int], ...] = ()
+    # Contexts beyond `about.largest_context`, the smallest first.
+    costly_contexts: tuple[LargerContext, ...] = ()
 
     def larger_context(self, tokens: int) -> int | None:
         """What its context should grow to for `tokens`. None if it need not, or cannot."""

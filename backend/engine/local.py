@@ -40,7 +40,7 @@ from kvchat.backend.engine.state import (
     stop_engine,
 )
 from kvchat.backend.engine.vision import can_count_images, marker_in, vision_of
-from kvchat.backend.errors import ConnectionLost, EngineError, RequestRefused
+from kvchat.backend.errors import ConnectionLost, EngineError, LargerContext, RequestRefused
 from kvchat.backend.events import EngineReady, Notice, Report, Status
 from kvchat.backend.home import Home, private_folder, private_opener
 from kvchat.backend.http.api import Api
@@ -297,7 +297,7 @@ def _with_growth(engine: Engine, sizes: ContextSizes) -> Engine:
         # An extra argument sets the context, so a restart would not change it.
         return engine
     about = replace(engine.about, grows_to=sizes.limit if sizes.limit > context else None)
-    costly = tuple((size, layers) for size, layers in sizes.costly if size > context)
+    costly = tuple(LargerContext(size, layers) for size, layers in sizes.costly if size > context)
     return replace(engine, about=about, costly_contexts=costly)
 
 

@@ -37,7 +37,6 @@ class ModelHeader:
     name: str
     architecture: str
     family: Family
-    context_length: int
     layers: int
     kv_values_per_token: int
     kv_row_values: int
@@ -97,7 +96,6 @@ def _describe(architecture: str, metadata: Mapping[str, Any], fallback_name: str
         name=str(metadata.get("general.name") or fallback_name),
         architecture=architecture,
         family=family,
-        context_length=int(shape.get("context_length", 0)),
         layers=int(shape.get("block_count", 0)),
         kv_values_per_token=sum(layer.key + layer.value for layer in rows),
         kv_row_values=max((layer.key for layer in rows), default=0),

@@ -19,7 +19,7 @@ from kvchat.backend.prompt.image_parts import (
     without_marker,
 )
 from kvchat.backend.prompt.messages import build_messages, defused
-from kvchat.backend.prompt.parts import Reasoning, Text
+from kvchat.backend.prompt.parts import Reasoning
 from kvchat.backend.prompt.tool_messages import build_tool_messages, build_tools
 from kvchat.backend.tokens import Tokens, as_tokens, common_length, ends_of
 
@@ -120,11 +120,6 @@ class PromptRenderer:
         texts = [self._text(history.then(result)) for result in results]
         # A result may open with punctuation, which can merge with a quote mark before it.
         return self._settled(commonprefix(texts))[:-1]  # noqa: RUF071
-
-    def draft(self, history: History, opening: str, images: tuple[Image, ...] = ()) -> Tokens:
-        """The tokens that the next prompt starts with, if the user's message opens like this."""
-        message = HistoryMessage("user", (Text(opening, images),))
-        return self.opening(history, message, len(opening))
 
     def opening(self, history: History, message: HistoryMessage, length: int) -> Tokens:
         """The tokens of `history` and the first `length` characters of the next message."""

@@ -51,7 +51,7 @@ def boundary_id(
 class Prompt:
     """`tokens` are the history's own, or those that every prompt that goes on from it starts with.
 
-    `recall` gives a boundary as the cache remembers it, which spares rendering it again.
+    `find_boundary` gives a boundary as the cache remembers it, which spares rendering it again.
     """
 
     def __init__(
@@ -60,13 +60,13 @@ class Prompt:
         history: History,
         policy: CachePolicy,
         tokens: Tokens,
-        recall: Callable[[BoundaryId], BoundaryRecord | None],
+        find_boundary: Callable[[BoundaryId], BoundaryRecord | None],
     ) -> None:
         self.tokens = tokens
         self._renderer = renderer
         self._history = history
         self._policy = policy
-        self._recall = recall
+        self._find_boundary = find_boundary
         self._question_starts: dict[int, int] = {}
         self._attachment_ends: dict[int, SavePoint | None] = {}
 
@@ -198,7 +198,7 @@ class Prompt:
         return SavePoint(end, end_id) if is_worthwhile else None
 
     def _locate(self, point: BoundaryId, render: Callable[[], Tokens]) -> int:
-        known = self._recall(point)
+        known = self._find_boundary(point)
         if known and known.fits(self.tokens):
             return known.length
         return common_length(render(), self.tokens)

@@ -75,11 +75,11 @@ def why_missed(
     that only the last user message, and any reply that is continued, have to be read.
     """
     cache, engine, policy = checkpoints.cache, checkpoints.engine, checkpoints.policy
-    boundary = checkpoints.recall(boundary_id(policy, history, history.last_question))
+    boundary = checkpoints.find_boundary(boundary_id(policy, history, history.last_question))
     if step := history.last_step:
-        boundary = checkpoints.recall(boundary_id(policy, history, step, BoundaryKind.STEP))
-    if boundary and boundary.fate and not boundary.saved and not was_live:
-        return boundary.fate
+        boundary = checkpoints.find_boundary(boundary_id(policy, history, step, BoundaryKind.STEP))
+    if boundary and boundary.unsaved_for and not boundary.saved and not was_live:
+        return boundary.unsaved_for
     if reason := changed(policy.conditions, conditions_of(engine, history, policy)):
         return reason
     latest = cache.boundary_index.latest_namespace(policy.owner)

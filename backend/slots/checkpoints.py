@@ -87,9 +87,6 @@ class SlotCheckpoints:
         """
         return self._lookup(tokens, Keepers(self.policy.group), longest)
 
-    def best(self, tokens: Tokens, longest: int | None = None) -> Checkpoint | None:
-        return self.lookup(tokens, longest).checkpoint
-
     def wait_for_packing(self, tokens: Tokens, held: int) -> None:
         """Wait until `lookup` sees the saves under way that give more than `held` of `tokens`."""
         self.cache.packer.wait_for(self.namespace, Keepers(self.policy.group), tokens, held)
@@ -113,10 +110,12 @@ class SlotCheckpoints:
         longest = longest or self.engine.about.context_size
         return self.cache.store.lookup(self.namespace, tokens, keepers, longest)
 
-    def recall(self, boundary_id: BoundaryId) -> BoundaryRecord | None:
+    def find_boundary(self, boundary_id: BoundaryId) -> BoundaryRecord | None:
         return self.cache.boundary_index.get(self.namespace, boundary_id)
 
-    def note(self, boundary_id: BoundaryId, tokens: Tokens, unsaved_for: str | None = None) -> None:
+    def record_boundary(
+        self, boundary_id: BoundaryId, tokens: Tokens, unsaved_for: str | None = None
+    ) -> None:
         """Remember a boundary, and why it has no checkpoint if it has none."""
         if self.read_only:
             return
@@ -150,7 +149,7 @@ class SlotCheckpoints:
         if slot.contents.has_surplus_rows:
             # The state was just restored, and its file would now hold another branch's rows too.
             problem = None if self.covers(tokens) else EVICTED
-            self.note(boundary_id, tokens, problem)
+            self.record_boundary(boundary_id, tokens, problem)
             return _ended(problem)
         try:
             if self._staging:
@@ -159,7 +158,7 @@ class SlotCheckpoints:
                 self._save_on_server(slot, boundary_id, tokens)
         except CacheError as error:
             problem = error.problem
-            self.note(boundary_id, tokens, problem)
+            self.record_boundary(boundary_id, tokens, problem)
         return _ended(problem)
 
     def restore(self, slot: Slot, checkpoint: Checkpoint) -> None:

@@ -69,7 +69,10 @@ class QueueHead:
         """Make the engine forget all that it holds, once no reply is in progress."""
         if (engine := self.engine).pool:
             with drained(engine.pool, engine.slots):
-                stop_engine(self._home) if engine.is_own else engine.api.clear(0)
+                if engine.is_own:
+                    stop_engine(self._home)
+                else:
+                    engine.api.clear(0)
 
 
 class Connector:
@@ -202,4 +205,7 @@ class Connector:
     def _report(self, report: Report, cancel: Cancel, event: Event) -> None:
         """Each report is also a chance to stop a download or a hash."""
         cancel.check_stopped()
-        self.tell_once(report, event) if isinstance(event, Notice) else report(event)
+        if isinstance(event, Notice):
+            self.tell_once(report, event)
+        else:
+            report(event)

@@ -74,7 +74,7 @@ def _usable_contents(
 def _cheapest(
     checkpoints: SlotCheckpoints, longer: Checkpoint, target: Tokens, old: int, kept: Start
 ) -> Checkpoint | None:
-    """`longer` has to be cut back. A shorter state may give nearly as much, and load sooner."""
+    """Choose between `longer`, which has to be cut back, and a shorter state that loads sooner."""
     shorter = checkpoints.lookup(target[:old], longer.length).checkpoint if old else None
     whole = checkpoints.lookup(target, longer.shared).checkpoint
     other = max(filter(None, (whole, shorter)), key=lambda each: each.shared, default=None)

@@ -18,7 +18,7 @@ from kvchat.backend.slots.pool import is_idle
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.tokens import NEGLIGIBLE
-from kvchat.backend.turns.coverage import adapted, note_engine
+from kvchat.backend.turns.engine_notes import note_engine, with_model_options
 from kvchat.backend.turns.execute import Executor
 from kvchat.backend.turns.jobs import CheckSaved, Job, JobGoals, ReadAhead, Resume, SaveTurn, Warm
 from kvchat.backend.turns.plan import Begin, Prefill, Purpose, Save, Step
@@ -61,7 +61,7 @@ class BackgroundWork:
         if not can_keep_states(engine, job.has_images):
             return None
         note_engine(index, engine)
-        self._history = adapted(index, engine.signature, as_seen(engine, job.history))
+        self._history = with_model_options(index, engine.signature, as_seen(engine, job.history))
         self._checkpoints = SlotCheckpoints(self._cache, engine, job.policy)
         self._goals = goals = JobGoals(self._checkpoints, replace(job, history=self._history))
         length = self.result.tokens = len(goals.tokens)
@@ -80,7 +80,10 @@ class BackgroundWork:
         return min(need, engine.about.context_size or need)
 
     def _context_to_grow_to(self, length: int) -> int | None:
-        """While the chat still fits, growing is left for later if anyone else uses the engine."""
+        """The larger context that the job should restart the engine with, or None.
+
+        While the chat still fits, growing is left for later if anyone else uses the engine.
+        """
         engine, job = self._head.engine, self.job
         if not isinstance(job, Resume | Warm):
             return None
@@ -168,8 +171,8 @@ class BackgroundWork:
             raise Rejoin
         if isinstance(step, Begin) and self._goals:
             # Unpacking ahead may have found the damage, and dropped the state before the plan.
-            known = self._checkpoints.recall(self._goals.end.id)
-            if known and not known.saved and known.fate == DAMAGED:
+            known = self._checkpoints.find_boundary(self._goals.end.id)
+            if known and not known.saved and known.unsaved_for == DAMAGED:
                 self._damage = DAMAGED
             if step.start.checkpoint:
                 self.report(Background("restoring", 0, step.start.position))

@@ -27,7 +27,8 @@ from kvchat.backend.turns.plan import Costs, Goal, Purpose, Step, plan
 
 Chunks: TypeAlias = Generator[Chunk, None, None]
 
-# After this many plans have failed, the next one reads from nothing, which cannot fail so.
+# After this many plans have failed, the next plan starts from an empty slot, so that it relies on
+# no saved state.
 _MAX_FAILED_PLANS = 4
 _STOP_GRACE_SECONDS = 1.7
 # A shorter request says little about the engine's speed.
@@ -37,7 +38,7 @@ _MIN_KEPT_PROGRESS = 256
 
 class Listener(Protocol):
     def before_step(self, step: Step) -> None:
-        """May raise: the slot's contents are known here, so nothing is lost."""
+        """May raise to end the work. Between steps the slot's contents are known, and are kept."""
 
     def on_restored(self, restored: Restored) -> None: ...
 
@@ -50,7 +51,7 @@ class _PlanAgain(Exception):
 
 
 class Executor:
-    """Owns a slot's use by one reply or job. It believes the engine's counts over any plan."""
+    """Uses a slot for one reply or job. Where the engine's counts differ from a plan, they win."""
 
     def __init__(
         self, checkpoints: SlotCheckpoints, slot: Slot, cancel: Cancel, listener: Listener
@@ -165,14 +166,17 @@ class Executor:
                 self._slot.set_unsaved(point.id)
                 self.pause_seconds = seconds
             case steps.Record(point, unsaved_for):
-                self._checkpoints.note(point.id, goal.tokens[: point.position], unsaved_for)
+                self._checkpoints.record_boundary(
+                    point.id, goal.tokens[: point.position], unsaved_for
+                )
             case steps.Generate():
                 generate()
 
     def _begin(self, tokens: Tokens) -> None:
         checkpoints, slot, start = self._checkpoints, self._slot, self._start
-        keeps_all = slot.contents and start.action is Action.KEEP
-        keeps_all = keeps_all and slot.holds(tokens[: start.position])
+        # A save that was put off is made now, unless this work goes on from that very state and
+        # will save a longer one.
+        keeps_all = start.action is Action.KEEP and slot.holds(tokens[: start.position])
         if not keeps_all or checkpoints.policy.keep is not Keep.CHECKPOINTS:
             save_unsaved(checkpoints.cache, slot)
         if start.checkpoint:

@@ -75,7 +75,7 @@ class JobGoals:
         # The furthest state that the next request is sure to begin with.
         self.tokens, self.end = self._destination()
         self._prompt = Prompt(
-            self._renderer, job.history, job.policy, self.tokens, checkpoints.recall
+            self._renderer, job.history, job.policy, self.tokens, checkpoints.find_boundary
         )
         self.draft = self._draft(job.draft) if isinstance(job, ReadAhead) else None
 
@@ -95,7 +95,8 @@ class JobGoals:
                 if self._fits(point.position):
                     yield self._to(Purpose.SAVE, self.tokens[: point.position], point, True)
         if self.fits and length > NEGLIGIBLE:
-            # A quick tool always hurries this job, and the turn's end will need these states.
+            # A hurried job leaves these states out, except in a tool turn: a quick tool hurries
+            # every step's job, and the save at the end of the turn starts from these states.
             if not is_saved and (job.history.last_step or not is_hurried):
                 yield from self._for_last_reply()
             may_wait = isinstance(job, SaveTurn) and job.may_wait_for_pause

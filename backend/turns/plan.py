@@ -16,14 +16,15 @@ from kvchat.backend.slots.plan import LONG_MESSAGE, Action, Start, step_size
 from kvchat.backend.tokens import NEGLIGIBLE, Tokens
 from kvchat.backend.turns.save_policy import Decision, SaveCosts, decide
 
-# A long prompt's last tokens go with the reply, so the engine keeps a way back to them.
+# This many of a long prompt's tokens are left to the request for the reply, because the engine can
+# step back only within its last request.
 _LAST_TOKENS = 32
 # One reading of a long text makes at most about this many states for later changes to start from.
 _MAX_PROGRESS_SAVES = 8
 # The points that `/tree` and a miss's reason ask about, whether or not they have a checkpoint.
 _RECORDED = (BoundaryKind.MESSAGE, BoundaryKind.ATTACHMENTS)
-# In a chat of one message, these end before its question. No stored state of a pile holds a
-# question, so none can diverge inside one.
+# What `ask --each` may save. Its chats have one message, so these points lie before the question.
+# That holds for a divergence too, since none of its stored states contains a question.
 _BEFORE_THE_QUESTION = (BoundaryKind.MESSAGE, BoundaryKind.ATTACHMENTS, BoundaryKind.DIVERGENCE)
 _NEVER_SAVED = "the engine stopped before the state was saved"
 

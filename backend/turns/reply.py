@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvchat.backend.cache_policy import Keep
 from kvchat.backend.checkpoints.records import BoundaryKind
-from kvchat.backend.errors import Cancelled, ContextOverflow, LargerContext
+from kvchat.backend.errors import Cancelled, ContextOverflow
 from kvchat.backend.events import Reading, Restored, SaveState, Status
 from kvchat.backend.http.chunks import Chunk
 from kvchat.backend.prompt.rendering import PromptRenderer
@@ -39,14 +39,16 @@ class Reply:
         self._tokens = tokens = renderer.tokens(history)
         self._context = engine.about.context_size or len(tokens) * 2
         if len(tokens) + 1 >= (largest := engine.about.grows_to or self._context):
-            roomy = (each for each in engine.costly_contexts if each[0] > len(tokens) + 1)
-            raise ContextOverflow(len(tokens), largest, next(map(LargerContext._make, roomy), None))
-        self._prompt = Prompt(renderer, history, request.policy, tokens[:-1], checkpoints.recall)
+            roomy = (each for each in engine.costly_contexts if each.tokens > len(tokens) + 1)
+            raise ContextOverflow(len(tokens), largest, next(roomy, None))
+        self._prompt = Prompt(
+            renderer, history, request.policy, tokens[:-1], checkpoints.find_boundary
+        )
         self._question_start = self._prompt.question_start(history.last_question)
         # How many tokens count as reprocessed, and not as new, if they have to be read.
         self._old = self._tokens_of(request.old_message_count)
         self._miss_reason: str | None = None
-        # A reply that comes in several requests keeps the counts of the first.
+        # A reply that takes several requests shows the counts of the first request.
         self._is_counted = request.outcome.has_output
         self._allowance = self._most_to_generate()
         self._generated_before = request.outcome.completion_tokens or 0
@@ -66,7 +68,10 @@ class Reply:
         return self._engine.larger_context(max(len(self._tokens) + wanted, self._context))
 
     def save_older_text(self, slot: Slot) -> None:
-        """Before the engine grows: save what only the slot has, as after quick turns or steps."""
+        """Save what only the slot holds, since growing restarts the engine.
+
+        That is the text of any turns or tool steps that came too quickly to be saved.
+        """
         request, checkpoints, prompt = self._request, self._checkpoints, self._prompt
         if request.continues:
             count = len(request.history.messages)
@@ -180,7 +185,8 @@ class Reply:
             # In a second request the grammar would start again.
             return None
         share = max(self._context // (2 * engine.slots), _MIN_ALLOWANCE)
-        # A call that is cut in two must be written again, which is not worth it for a share.
+        # With several slots, a reply takes its room a share at a time. Not if it has tools: a
+        # call that is cut at the end of a share would have to be written again.
         is_shared = engine.slots > 1 and not self._request.history.tools
         if is_shared and share < min(sampling.max_tokens or room, room):
             return share

@@ -42,10 +42,11 @@ from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.slots.slot import Slot
 from kvchat.backend.thread_queue import ThreadQueue
 from kvchat.backend.turns.background import BackgroundWork, PrepareResult
-from kvchat.backend.turns.coverage import adapted, note_engine, unpacking_ahead
+from kvchat.backend.turns.engine_notes import note_engine, with_model_options
 from kvchat.backend.turns.jobs import CheckSaved, Job, Resume, SaveTurn
 from kvchat.backend.turns.recovery import EngineRecovery
 from kvchat.backend.turns.reply import Reply
+from kvchat.backend.turns.unpacking_ahead import unpacking_ahead
 from kvchat.backend.waiting import POLL_SECONDS, Wait, cancellable
 
 # No person answers this quickly, so a request within this time comes from a script or a queue.
@@ -187,7 +188,7 @@ class TurnRunner:
     def _cached_reply(self, head: QueueHead, request: Request) -> Reply:
         engine = head.engine
         note_engine(self._cache.boundary_index, engine)
-        history = adapted(self._cache.boundary_index, engine.signature, request.history)
+        history = with_model_options(self._cache.boundary_index, engine.signature, request.history)
         request.outcome.conditions = conditions_of(engine, history, request.policy)
         checkpoints = SlotCheckpoints(self._cache, engine, request.policy)
         return Reply(checkpoints, replace(request, history=history), head.queue)
@@ -221,7 +222,7 @@ class TurnRunner:
         """Do a job ahead of the user, and report whether its history's state is saved."""
         with cancellable(report, cancel), self.in_order():
             save = self._save
-            is_done_by_saving = save is not None and _does(save, target, job)
+            is_done_by_saving = save is not None and _saving_does_job(save, target, job)
             result = self.wait_for_save(report, cancel, now=not is_done_by_saving)
             must_grow = save and result and save.head.engine.larger_context(result.tokens)
             if result and is_done_by_saving and not must_grow:
@@ -405,7 +406,7 @@ class TurnRunner:
                 check_at = time.monotonic() + _CHECK_ENGINE_SECONDS
 
 
-def _does(save: _DueSave, target: Target, job: Job) -> bool:
+def _saving_does_job(save: _DueSave, target: Target, job: Job) -> bool:
     """Whether the save leaves the engine as the job would."""
     saved, wanted = save.job.history, job.history
     is_same = len(wanted.messages) == len(saved.messages) and wanted.starts_with(saved)

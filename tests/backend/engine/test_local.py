@@ -11,6 +11,7 @@ from kvchat.backend.engine.target import BUILTIN_STATE_FORMAT
 from kvchat.backend.errors import EngineError
 from kvchat.backend.events import EngineReady, Notice
 from kvchat.backend.gpu.installed import InstalledEngine, record_engine
+from kvchat.backend.models.shape import read_shape
 from tests.support.chats import Session, assert_instant, tiny
 from tests.support.cli import run_json
 from tests.support.engines import is_gone, kill_engine, wait_until
@@ -117,5 +118,5 @@ def test_a_gpu_engine_that_fails_gives_way_to_the_built_in_one(home, tmp_path, l
 def test_the_default_context_is_the_models_up_to_a_limit(home):
     with Session(home, replace(tiny(), ctx_size=None)) as session:
         session.say()
-    trained = identity.identify(home, tiny_model("hybrid"), print).header.context_length
+    trained = read_shape(tiny_model("hybrid")).trained_context
     assert running_engine(home).facts.context_size == min(trained, 32_768)

@@ -39,7 +39,7 @@ def write_model(path, architecture="llama", tokens=None, tensors=1, split=0, **s
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_is_told_apart(family):
     header = read_header(tiny_model(family, template=PLAIN))
-    assert (header.family, header.name, header.context_length) == (family, family, 131072)
+    assert (header.family, header.name) == (family, family)
     assert (header.chat_template, header.control_tokens) == (PLAIN, CONTROL_TOKENS)
 
 
