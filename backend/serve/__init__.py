@@ -1,1 +1,1 @@
-"""An OpenAI-style endpoint that lends the engine and its checkpoints to other programs."""
+"""An endpoint that lends the engine and its checkpoints to other programs."""

@@ -29,8 +29,8 @@ from kvchat.backend.serve.protocols.chat_request import (
 )
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import kvchat_counts
-from kvchat.backend.serve.protocols.openai_request import Schema, Strings
-from kvchat.backend.serve.protocols.openai_thinking import Effort, Thinking
+from kvchat.backend.serve.protocols.request_fields import Schema, Strings
+from kvchat.backend.serve.protocols.thinking_fields import Effort, Thinking
 
 # Claude Code opens its system prompt with this line, which differs from session to session.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")

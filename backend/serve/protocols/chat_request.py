@@ -17,8 +17,8 @@ from kvchat.backend.prompt.parts import Content, Part, Picture, Text
 from kvchat.backend.serve.constraints import schema_constraint
 from kvchat.backend.serve.fields import Unsupported, refusal
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
-from kvchat.backend.serve.protocols.openai_request import Body, Schema, client_request
-from kvchat.backend.serve.protocols.openai_thinking import ThinkingFields
+from kvchat.backend.serve.protocols.request_fields import Body, Schema, client_request
+from kvchat.backend.serve.protocols.thinking_fields import ThinkingFields
 
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 # kvchat gives the template these variables, and finds the messages in the prompt by them.

@@ -23,7 +23,7 @@ from kvchat.backend.serve.protocols.chat_request import (
 )
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import CompletionWriter, error_body
-from kvchat.backend.serve.protocols.openai_request import Schema
+from kvchat.backend.serve.protocols.request_fields import Schema
 
 
 class ImageAddress(Fields):

@@ -15,11 +15,11 @@ from kvchat.backend.prompt.history import HistoryMessage, Role
 from kvchat.backend.prompt.parts import Content, Part, Picture, Reasoning, Text, ToolResult
 from kvchat.backend.prompt.tool_messages import parse_arguments
 from kvchat.backend.replies.request import Outcome
-from kvchat.backend.serve.constraints import Constraint, schema_constraint
+from kvchat.backend.serve.constraints import Constraint
 from kvchat.backend.serve.errors import ApiError
 from kvchat.backend.serve.fields import ClosedFields, Fields, Unsupported, read_fields, refusal
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
-from kvchat.backend.serve.protocols import openai_thinking
+from kvchat.backend.serve.protocols import thinking_fields
 from kvchat.backend.serve.protocols.blocks import Block, BlockWriter
 from kvchat.backend.serve.protocols.chat_request import (
     ChatFields,
@@ -30,7 +30,7 @@ from kvchat.backend.serve.protocols.chat_request import (
 )
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import error_body, kvchat_counts
-from kvchat.backend.serve.protocols.openai_request import ResponseFormat, Schema
+from kvchat.backend.serve.protocols.request_fields import ResponseFormat, Schema
 
 # The starts of the types of tools that OpenAI's servers run, and that agents offer unasked.
 _HOSTED_TOOLS = ("web_search", "image_generation", "tool_search")
@@ -108,7 +108,7 @@ class TextOptions(ClosedFields):
     format: ResponseFormat | None = None
 
 
-class ReasoningOptions(openai_thinking.Reasoning):
+class ReasoningOptions(thinking_fields.Reasoning):
     unsupported: ClassVar[Unsupported] = {
         "generate_summary": ("auto", "concise", "detailed"),
         "context": ("auto",),
@@ -138,9 +138,8 @@ class ResponsesBody(ChatFields):
     conversation: Schema | str | None = None
 
     def own_constraints(self) -> Iterator[Constraint]:
-        if (wanted := self.text and self.text.format) and wanted.type != "text":
-            holder = wanted.json_schema or wanted
-            yield schema_constraint("text.format", holder.value or {}, holder.strict is not False)
+        if self.text and self.text.format:
+            yield from self.text.format.constraints("text.format")
 
 
 class _ToolName(NamedTuple):

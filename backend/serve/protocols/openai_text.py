@@ -10,7 +10,7 @@ from kvchat.backend.serve.fields import Unsupported, read_fields, refusal
 from kvchat.backend.serve.parsing import ClientRequest, Parser, ServedModel
 from kvchat.backend.serve.protocols.interface import Json, ReplyWriter
 from kvchat.backend.serve.protocols.openai_reply import CompletionWriter, error_body
-from kvchat.backend.serve.protocols.openai_request import Body, client_request
+from kvchat.backend.serve.protocols.request_fields import Body, client_request
 
 
 class TextBody(Body):

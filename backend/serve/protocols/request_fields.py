@@ -109,6 +109,12 @@ class ResponseFormat(SchemaHolder):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaHolder | None = None
 
+    def constraints(self, field: str) -> Iterator[Constraint]:
+        """Plain text has none. `field` is where the request has this object."""
+        if self.type != "text":
+            holder = self.json_schema or self
+            yield schema_constraint(field, holder.value or {}, holder.strict is not False)
+
 
 class StructuredOutputs(ClosedFields):
     """vLLM's newer form of its `guided_` fields."""
@@ -197,9 +203,8 @@ def _only_constraint(body: Body, model: ServedModel) -> Constraint | None:
 
 def _constraints(body: Body) -> Iterator[Constraint]:
     yield from body.own_constraints()
-    if (wanted := body.response_format) and wanted.type != "text":
-        holder = wanted.json_schema or wanted
-        yield schema_constraint("response_format", holder.value or {}, holder.strict is not False)
+    if body.response_format:
+        yield from body.response_format.constraints("response_format")
     outputs = body.structured_outputs or StructuredOutputs.model_validate({})
     schemas = {
         "json_schema": body.json_schema,
