@@ -120,7 +120,7 @@ class Prompt:
         if self._history.is_text:
             return [self._at_marker(end) for end in self.user_markers if end > position]
         counts = self._history.questions()
-        if self._policy.group and not self._policy.exact and counts[:1] != [0]:
+        if self._policy.is_served and not self._policy.exact and counts[:1] != [0]:
             # Another program may put a greeting or a note before the first user message, and
             # vary it. The end of the system prompt then needs a state of its own.
             counts.insert(0, 0)
