@@ -1,14 +1,23 @@
 """Cases in which two features meet, each of which works by itself."""
 
 import base64
+from dataclasses import replace
+from datetime import date
 
 import pytest
 
+from kvchat.backend.cache_policy import CachePolicy
+from kvchat.backend.cancel import Cancel
 from kvchat.backend.engine.state import RunFolder, running_engine
+from kvchat.backend.events import ignore
+from kvchat.backend.prompt.history import History, HistoryMessage, PromptOptions
+from kvchat.backend.prompt.parts import Picture
+from kvchat.backend.replies.request import Outcome, Request, Sampling
 from kvchat.backend.slots.connector import QueueHead
 from kvchat.backend.slots.pool import resident_contents
 from kvchat.backend.slots.queue import Rejoin
 from kvchat.backend.turns.runner import TurnRunner
+from kvchat.sessions import image_attachment
 from tests.support.chats import FEW, Session, exchanges, tiny, words
 from tests.support.engines import evaluated_tokens
 from tests.support.serving import Served, message
@@ -40,6 +49,19 @@ def test_a_prompt_that_ends_in_an_image_is_read_once(home, template):
         assert served.checkpoints()
         assert evaluated_so_far(home) < length + FRAMING
         assert served.say(messages, "And?")["reprocessed_tokens"] <= FEW
+
+
+def test_a_reply_to_an_image_is_continued_from_the_slot(home):
+    image = Picture.of(image_attachment("a.png", picture()).image)
+    history = History((HistoryMessage.of("user", words(300), image),), PromptOptions(date.today()))
+    with Session(home, tiny(template=TERSE, mmproj=str(tiny_projector("hybrid")))) as session:
+        runner, target = session.workspace.backend.runner("owner"), session.chat.target()
+        request = Request(history, CachePolicy("owner"), Sampling(1, 12), ignore, Cancel())
+        runner.reply(target, request)
+        reply = HistoryMessage.of("assistant", "".join(request.outcome.text))
+        rest = replace(request, history=history.then(reply), outcome=Outcome(), evaluated=[])
+        runner.reply(target, rest)
+        assert rest.outcome.counts.reused_tokens >= 300
 
 
 def test_a_deleted_chat_leaves_the_record_of_a_slot_that_another_chat_took_over(home):
