@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kvchat.backend.units import format_seconds
-from kvchat.sessions.chat.records import CHANGE_WORDS, Attachment, ImportSummary, UndoneImport
+from kvchat.sessions.chat.records import CHANGE_WORDS, Attachment, ImportSummary, Run, UndoneImport
 from kvchat.sessions.exchange.exporters.text import local_time
 
 if TYPE_CHECKING:
@@ -28,6 +28,13 @@ def material_facts(
 
     in_part = describe_sent(material.attachments, sent)
     return [describe_tokens(tokens, is_estimate), *([in_part] if in_part else material.facts)]
+
+
+def describe_speculation(run: Run) -> str | None:
+    """None if no tokens were drafted, or the server did not say how many it accepted."""
+    if not run.drafted_tokens or run.accepted_tokens is None:
+        return None
+    return f"{run.accepted_tokens / run.drafted_tokens:.0%} of drafts accepted"
 
 
 def describe_import(summary: ImportSummary) -> str:

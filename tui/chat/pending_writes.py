@@ -33,7 +33,10 @@ class PendingWrites:
 
     def in_turn(self, action: Action) -> None:
         """As `attempt`, but never ahead of an action that waits."""
-        self.defer(action) if self._actions else self.attempt(action)
+        if self._actions:
+            self.defer(action)
+        else:
+            self.attempt(action)
 
     def defer(self, action: Action) -> None:
         if not self._actions:

@@ -15,6 +15,7 @@ from kvchat.backend.units import format_bytes, format_seconds
 from kvchat.sessions.chat.records import Run
 from kvchat.tui.printable import one_line, printable
 from kvchat.tui.render.progress import describe
+from kvchat.tui.wording import describe_speculation
 
 _REDRAW_SECONDS = 0.1
 _LOG_SECONDS = 5.0
@@ -83,8 +84,8 @@ def counts_line(run: Run) -> str:
         parts.append(f"{format_seconds(run.ttft_ms / 1000)} to first token")
     if run.tokens_per_second:
         parts.append(f"{run.tokens_per_second:,.1f} tok/s")
-    if run.drafted_tokens and run.accepted_tokens is not None:
-        parts.append(f"{run.accepted_tokens / run.drafted_tokens:.0%} of drafts accepted")
+    if speculation := describe_speculation(run):
+        parts.append(speculation)
     return " · ".join(parts)
 
 

@@ -4,6 +4,7 @@ from kvchat.backend.units import format_count, format_seconds
 from kvchat.sessions.chat.records import Run
 from kvchat.tui.printable import one_line
 from kvchat.tui.render.rows import BLANK, Row, Span, clip, joined, plain, width_of
+from kvchat.tui.wording import describe_speculation
 
 
 def count_rows(run: Run, width: int, figures: bool = True) -> list[Row]:
@@ -41,9 +42,8 @@ def _facts(run: Run, first_token: str) -> list[list[Span]]:
         parts.append([(format_seconds(run.ttft_ms / 1000) + first_token, "muted")])
     if run.tokens_per_second:
         parts.append([(format_speed(run.tokens_per_second), "muted")])
-    if run.drafted_tokens and run.accepted_tokens is not None:
-        rate = run.accepted_tokens / run.drafted_tokens
-        parts.append([(f"{rate:.0%} of drafts accepted", "muted")])
+    if speculation := describe_speculation(run):
+        parts.append([(speculation, "muted")])
     return parts
 
 

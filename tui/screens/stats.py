@@ -19,7 +19,7 @@ from kvchat.tui.screens.kit.formatting import count_cell
 from kvchat.tui.screens.kit.keys import CLOSE, MOVES, STATS
 from kvchat.tui.screens.kit.lines import Pager, RowList
 from kvchat.tui.screens.kit.overlay import Heading, KeyStrip, Overlay
-from kvchat.tui.wording import counted
+from kvchat.tui.wording import counted, describe_speculation
 
 if TYPE_CHECKING:
     from kvchat.sessions.conversation.conversation import Conversation
@@ -198,10 +198,8 @@ class StatsScreen(Overlay[None]):
             facts.append(f"{counted(run.completion_tokens, 'token')} written")
         if run.tokens_per_second:
             facts.append(format_speed(run.tokens_per_second))
-        if run.drafted_tokens:
-            facts.append(
-                f"{(run.accepted_tokens or 0) / run.drafted_tokens:.0%} of drafts accepted"
-            )
+        if speculation := describe_speculation(run):
+            facts.append(speculation)
         reason = f"Re-read: {one_line(run.counts.miss_reason)}. " if run.counts.miss_reason else ""
         return Content.assemble((reason, "$error"), (" · ".join(facts), "dim")).wrap(width)
 
