@@ -80,11 +80,15 @@ class ContextOverflow(KvchatError):
         prompt_tokens: int | None,
         context_size: int | None,
         larger: LargerContext | None = None,
+        is_model_limit: bool = False,
     ) -> None:
         needs = f"needs {prompt_tokens:,} tokens" if prompt_tokens else "is too long"
         holds = f", and the context holds {context_size:,}" if context_size else " for the context"
         grow = "Raise --ctx-size,"
-        if larger:
+        if is_model_limit:
+            holds += ", which is this model's limit"
+            grow = "Choose a model with a longer context,"
+        elif larger:
             cost = f"moves {larger.moved} off the GPU, so replies get slower"
             grow = f"--ctx-size {larger.tokens} holds it, but {cost}. Or"
         super().__init__(
@@ -94,6 +98,8 @@ class ContextOverflow(KvchatError):
         )
         # What the user may choose as `ctx_size`, in place of making room.
         self.larger = larger
+        # If true, a larger `ctx_size` would change nothing, so no advice may suggest one.
+        self.is_model_limit = is_model_limit
         self.prompt_tokens = prompt_tokens
         self.context_size = context_size
 

@@ -1,17 +1,18 @@
 """A connected engine, whoever started it."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvchat.backend.engine.growth import grown_context
 from kvchat.backend.engine.vision import Vision
-from kvchat.backend.errors import LargerContext
+from kvchat.backend.errors import LargerContext, ModelError
 from kvchat.backend.events import EngineReady
 from kvchat.backend.models.catalogue import ModelDefaults
 from kvchat.backend.models.header import ModelHeader
+from kvchat.backend.models.shape import read_shape
 
 if TYPE_CHECKING:
     from kvchat.backend.http.api import Api
@@ -54,6 +55,13 @@ class Engine:
     vision: Vision | None = None
     # Contexts beyond `about.largest_context`, the smallest first.
     costly_contexts: tuple[LargerContext, ...] = ()
+
+    def trained_context(self) -> int | None:
+        """The longest context that the model takes, from its file. None if that cannot be read."""
+        if self.is_own and self.model_path:
+            with suppress(ModelError):
+                return read_shape(Path(self.model_path)).trained_context
+        return None
 
     def larger_context(self, tokens: int) -> int | None:
         """What its context should grow to for `tokens`. None if it need not, or cannot."""

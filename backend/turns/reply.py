@@ -40,7 +40,8 @@ class Reply:
         self._context = engine.about.context_size or len(tokens) * 2
         if len(tokens) + 1 >= (largest := engine.about.grows_to or self._context):
             roomy = (each for each in engine.costly_contexts if each.tokens > len(tokens) + 1)
-            raise ContextOverflow(len(tokens), largest, next(roomy, None))
+            is_model_limit = largest == engine.trained_context()
+            raise ContextOverflow(len(tokens), largest, next(roomy, None), is_model_limit)
         self._prompt = Prompt(
             renderer, history, request.policy, tokens[:-1], checkpoints.find_boundary
         )

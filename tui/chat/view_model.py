@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from kvchat.tui.chat.permission import PendingPermission
 
 Job = Callable[[Listener], object]
-_OVERFLOW_ADVICE = "Use /compact or /edit, or raise the limit with /set ctx_size N. Then /retry."
 _DELETED = (
     "This chat was deleted in another window.",
     "/fork keeps this branch as a new chat. Unsent text is kept for /new.",
@@ -310,7 +309,9 @@ class ChatViewModel:
             self._return_queue()
         if isinstance(error, ContextOverflow):
             self.overflow = error
-            self.show_error(KvchatError(error.problem, _OVERFLOW_ADVICE))
+            grow = "/model" if error.is_model_limit else "raise the limit with /set ctx_size N"
+            advice = f"Use /compact or /edit, or {grow}. Then /retry."
+            self.show_error(KvchatError(error.problem, advice))
         elif error:
             self.show_error(error)
         afterwards, self._afterwards = self._afterwards, None

@@ -68,5 +68,6 @@ def with_advice_on_files(error: ContextOverflow, conversation: "Conversation") -
     if not (conversation.leaf and conversation.leaf.attachments):
         return error
     can_shorten = not _files_cannot_fit(conversation, error)
-    first = error.next_step if can_shorten else "Attach less, or raise --ctx-size."
+    other_way = "choose another model" if error.is_model_limit else "raise --ctx-size"
+    first = error.next_step if can_shorten else f"Attach less, or {other_way}."
     return KvchatError(error.problem, f"{first}\n{_FOR_PILES}")

@@ -109,7 +109,8 @@ class _Run:
         except Cancelled:
             raise
         except ContextOverflow as error:
-            hint = "Raise --ctx-size, or attach a part of it as FILE:1-500."
+            first = "Choose another model" if error.is_model_limit else "Raise --ctx-size"
+            hint = f"{first}, or attach a part of it as FILE:1-500."
             self._fail(file, KvchatError(error.problem.replace("The chat", "It"), hint))
         except KvchatError as error:
             self._fail(file, error, chat.leaf)

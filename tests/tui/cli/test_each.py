@@ -10,6 +10,7 @@ from tests.support.chats import FEW, words
 from tests.support.cli import tiny_flags
 from tests.support.documents import write_files
 from tests.support.in_process import run, run_json
+from tests.support.models import tiny_model
 from tests.support.scripted import ScriptedServer
 
 
@@ -49,6 +50,14 @@ def test_a_pile_is_read_once_and_its_checkpoints_can_be_erased(here):
     write_files(here, {"big/a": words(9000, 5)})
     advice = run("ask", "--attach", "big", "Why?", "--overflow", "compact", *flags, status=1).stderr
     assert "--each" in advice and "--tools files" in advice and "--overflow" not in advice
+    assert "raise --ctx-size" in advice and "model's limit" not in advice
+
+
+def test_a_larger_context_is_not_advised_beyond_the_models_limit(here):
+    write_files(here, {"big/a": words(140_000, 5)})
+    for option in ("--attach", "--each"):
+        advice = run("ask", option, "big", "Why?", "-m", tiny_model("hybrid"), status=1).stderr
+        assert "131,072, which is this model's limit" in advice and "--ctx-size" not in advice
 
 
 def test_saving_stops_at_half_the_budget_and_chats_are_evicted_last(here):
