@@ -19,14 +19,16 @@ def toggle_changes(controller: ChatController, argument: str) -> None:
 
 
 def start_afresh(controller: ChatController, argument: str) -> None:
-    """Open a new chat with this one's settings, and with its sources waiting above the editor."""
+    """Open a new chat with this one's settings and tools, and its sources above the editor."""
     old, workspace = controller.conversation, controller.workspace
 
     def start(sources: list[File | Folder]) -> None:
         if not sources:
             raise KvchatError("This branch has no files to start from.", "/new starts a chat.")
         settings = set_by_user(old.chat.settings, old.chat.created_at, workspace.config)
-        controller.show(workspace.new_chat(settings))
+        fresh = workspace.new_chat(settings)
+        fresh.tools.want(*old.chat.tools.sets)
+        controller.show(fresh)
         # Showing may wait for the database, and the sources are meant for the new chat.
         controller.writes.in_turn(partial(controller.composer.add_sources, sources))
         controller.flash("A new chat, with the current files.")

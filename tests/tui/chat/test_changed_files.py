@@ -12,6 +12,7 @@ async def test_changes_go_with_the_next_message_unless_left_out(
 ):
     monkeypatch.chdir(here := write_files(tmp_path / "here", {"src/a.py": LONG, "src/b.py": "b"}))
     async with start() as app:
+        await app.say("/tools files")
         await app.say("@src/ why")
         write_files(here, {"src/a.py": LONG + "more\n", "src/b.py": "c", "src/new.py": "new"})
         await app.see("2 files changed · about", "F9 leaves them out · src/a.py, src/b.py")
@@ -32,6 +33,7 @@ async def test_changes_go_with_the_next_message_unless_left_out(
         await app.say("again")
         ((_, first),) = server.last_prompt
         assert "line 99\nmore" in first and "new.py" in first and "has changed" not in first
+        assert app.chat.conversation.chat.tools.sets == ["files"]
 
 
 async def test_the_key_also_leaves_changes_out_of_a_queued_message(
