@@ -14,6 +14,8 @@ from kvchat.backend.engine import fit
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice
+from kvchat.backend.slots import partial_restore
+from kvchat.backend.slots.slot import Slot
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from tests.bench.growth import SMALL_FIRST_CONTEXT, outgrow
 from tests.bench.harness import first_token, fresh_home, question, restarted
@@ -80,7 +82,10 @@ def check(family, options):
         _expect_no_rereading("chat", live)
         _expect_no_rereading("next turn", session.say(question(1)))
         session.restart()
-        _expect_no_rereading("branch after a restart", session.say(question(2), middle), "disk")
+        branch = session.say(question(2), middle)
+        _expect_no_rereading("branch after a restart", branch, "disk")
+        if family in ("hybrid", "sliding"):
+            _check_partial_restore(session, question(2), middle, branch)
         session.restart()
         restored = session.say(question(0), leaf)
         _expect_no_rereading("restart", restored, "disk")
@@ -148,6 +153,29 @@ def compare_mtp(options):
                     _expect(run.drafted_tokens, f"{when}: {ratio:.2f} times as fast, {found}")
 
 
+def _check_partial_restore(session, text, after, whole):
+    """Going back over rows that the slot holds must give the reply of a whole restore."""
+    restored, restore_partly = [], Slot.restore_partly
+
+    def noting(slot, *arguments):
+        restore_partly(slot, *arguments)
+        restored.append(slot)
+
+    with (
+        # In a short chat the rows are too small a share of the state for kvchat to bother.
+        mock.patch.object(partial_restore, "_LEAST_ROW_SHARE", 0),
+        mock.patch.object(Slot, "restore_partly", noting),
+    ):
+        # The first branch on a device runs the probe, which decides for those that follow.
+        session.say(text, after)
+        restored.clear()
+        reply = session.say(text, after)
+    outcome = "passed its probe and is used" if restored else "failed its probe or was not tried"
+    _expect(restored, f"a partial restore {outcome}")
+    _expect_no_rereading("partial restore", reply)
+    _expect_same_reply(whole, reply)
+
+
 def _start_on_gpu(session):
     session.chat.start_engine(lambda event: isinstance(event, Notice) and say(f"  {event.text}"))
     facts = running_engine(session.home).facts
@@ -163,16 +191,18 @@ def _expect_no_rereading(step, reply, source=None):
     _expect(holds, f"{step}: {found}, {counts.reprocessed_tokens:,} reprocessed")
 
 
-def _expect_same_reply(live, restored):
+def _expect_same_reply(first, second):
     gaps = []
     # Each word is one token.
-    steps = (zip(reply.text.split(), reply.run.logprobs, strict=True) for reply in (live, restored))
+    steps = (zip(reply.text.split(), reply.run.logprobs, strict=True) for reply in (first, second))
     for (word, logprob), (other_word, other_logprob) in zip(*steps, strict=True):
         gaps.append(abs(logprob - other_logprob))
         # After a near tie that fell the other way, the replies have nothing in common.
         if word != other_word:
             break
-    found = f"log-probabilities within {max(gaps):.3f} of the live reply's, over {len(gaps)} tokens"
+    found = (
+        f"log-probabilities within {max(gaps):.3f} of the first reply's, over {len(gaps)} tokens"
+    )
     _expect(max(gaps) <= _LOGPROB_TOLERANCE, found)
 
 

@@ -16,13 +16,15 @@ from tests.support.old_engine import conda_engine
 
 GENERATIONS = ("new", "old")
 KEY = "test-key-4711"
+# A llama-server program that takes the place of the built-in engine as the "new" generation.
+OWN_BUILD = os.environ.get("KVCHAT_TEST_LLAMA_SERVER")
 
 
 def llama_server(generation):
     """The value of the `llama_server` setting for a generation."""
     if generation == "middle":
         return str(middle_engine())
-    return None if generation == "new" else str(conda_engine().server)
+    return OWN_BUILD if generation == "new" else str(conda_engine().server)
 
 
 def wait_until(condition, describe=lambda: "", seconds=60):
@@ -70,7 +72,7 @@ class UserServer:
         self._process = None
         self.command = [sys.executable, "-m", "kvchat.backend.engine.builtin"]
         self.command += ["--parallel", "4", "--kv-unified"]
-        if generation == "old":
+        if generation == "old" or OWN_BUILD:
             self.command = [llama_server(generation)]
         self.command += ["--model", str(model)] if model else []
         self.command += ["--port", str(port), "--ctx-size", "8192", "--metrics"]
