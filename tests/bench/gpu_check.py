@@ -167,7 +167,7 @@ def _check_partial_restore(session, text, after, whole):
         mock.patch.object(Slot, "restore_partly", noting),
     ):
         # The first branch on a device runs the probe, which decides for those that follow.
-        session.say(text, after)
+        session.say(question(3), after)
         restored.clear()
         reply = session.say(text, after)
     outcome = "passed its probe and is used" if restored else "failed its probe or was not tried"
