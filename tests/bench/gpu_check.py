@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from unittest import mock
@@ -11,6 +12,7 @@ from unittest import mock
 import httpx
 
 from kvchat.backend.engine import fit
+from kvchat.backend.engine.log import read_log
 from kvchat.backend.engine.state import running_engine
 from kvchat.backend.errors import KvchatError
 from kvchat.backend.events import Notice
@@ -32,6 +34,7 @@ FULL_SIZE = {
 }
 TARGET, TARGET_TOKENS = 50, 32_000
 _EXCHANGES, _RESTARTS, _SPARE_TOKENS = 4, 3, 512
+_LOG_LINES = 30
 # Quantised weights give slightly other results when a prompt is cut into other batches.
 _LOGPROB_TOLERANCE = 0.25
 
@@ -73,7 +76,7 @@ def check(family, options):
         temperature=0,
     )
     history = exchanges(_EXCHANGES, options.tokens // (2 * _EXCHANGES))
-    with fresh_home() as home, Session(home, settings) as session:
+    with _logged_home() as home, Session(home, settings) as session:
         _start_on_gpu(session)
         messages = session.write(*history)
         session.chat.warm()
@@ -109,7 +112,7 @@ def check_growth(options):
     first = SMALL_FIRST_CONTEXT if options.small else fit.LARGEST_DEFAULT_CONTEXT
     with (
         mock.patch.object(fit, "LARGEST_DEFAULT_CONTEXT", first),
-        fresh_home() as home,
+        _logged_home() as home,
         Session(home, settings) as session,
     ):
         _start_on_gpu(session)
@@ -137,7 +140,7 @@ def compare_mtp(options):
     speeds = {}
     for speculation in ("off", "mtp"):
         chosen = mock.patch.dict(os.environ, KVCHAT_ENGINE_SPECULATION=speculation)
-        with chosen, fresh_home() as home, Session(home, settings) as session:
+        with chosen, _logged_home() as home, Session(home, settings) as session:
             _start_on_gpu(session)
             first = session.say("Write a Python function that merges two sorted lists.")
             for when in ("live", "restored"):
@@ -174,6 +177,18 @@ def _check_partial_restore(session, text, after, whole):
     _expect(restored, f"a partial restore {outcome}")
     _expect_no_rereading("partial restore", reply)
     _expect_same_reply(whole, reply)
+
+
+@contextmanager
+def _logged_home():
+    """A fresh home. It is deleted afterwards, so an engine's failure shows the log's end first."""
+    with fresh_home() as home:
+        try:
+            yield home
+        except KvchatError:
+            for line in read_log(home.engine_log).splitlines()[-_LOG_LINES:]:
+                say(f"  log: {line}")
+            raise
 
 
 def _start_on_gpu(session):
