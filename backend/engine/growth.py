@@ -5,35 +5,14 @@ started again with a larger one when a chat needs that.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from kvchat.backend.engine.fit import Load, fit, longest_context, longest_context_at_no_cost
+from kvchat.backend.engine.state import ContextSizes
 from kvchat.backend.gpu.devices import Device
 
 # A context that is fuller than this is due to grow.
 NEARLY_FULL = 0.8
-
-
-@dataclass(frozen=True)
-class ContextSizes:
-    """All in tokens. They are worked out before the engine starts, while its memory is free."""
-
-    # What the engine is started with.
-    chosen: int = 0
-    # What it would be started with for a short chat that sets no `ctx_size`.
-    usual: int = 0
-    # The most that it may grow to without asking the user.
-    limit: int = 0
-    # Larger contexts that the memory holds, each with the number of layers that it moves off the
-    # GPU, wholly or only their experts.
-    costly: Sequence[tuple[int, int]] = ()
-
-    def after_failure(self) -> "ContextSizes | None":
-        """What to try if the engine could not start with a grown context. It then grows no more."""
-        if not self.usual < self.chosen <= self.limit:
-            return None
-        smaller = max(self.chosen // 2, self.usual)
-        return replace(self, chosen=smaller, limit=smaller, costly=())
 
 
 def context_sizes(

@@ -10,9 +10,10 @@ from kvchat.backend.engine.cores import thread_counts
 from kvchat.backend.engine.fingerprint import depends_on_context
 from kvchat.backend.engine.fit import Load, fit
 from kvchat.backend.engine.fit_advice import fit_advice
-from kvchat.backend.engine.growth import ContextSizes, context_sizes
+from kvchat.backend.engine.growth import context_sizes
 from kvchat.backend.engine.log import device_in, layers_in
 from kvchat.backend.engine.spec import EngineSpec
+from kvchat.backend.engine.state import ContextSizes
 from kvchat.backend.engine.target import BUILTIN, INSTALLED
 from kvchat.backend.engine.template_dates import pin_dates
 from kvchat.backend.gpu.devices import Device, devices_in_use, list_devices

@@ -19,7 +19,6 @@ from kvchat.backend.cancel import Cancel
 from kvchat.backend.checkpoints.staging import Staging
 from kvchat.backend.engine.fingerprint import depends_on_context, own_fingerprint, state_format
 from kvchat.backend.engine.fit import LARGEST_DEFAULT_CONTEXT, state_bytes_per_token
-from kvchat.backend.engine.growth import ContextSizes
 from kvchat.backend.engine.handle import Drain, Engine
 from kvchat.backend.engine.identity import Model, known_model
 from kvchat.backend.engine.launch import (
@@ -33,6 +32,7 @@ from kvchat.backend.engine.launch import (
 from kvchat.backend.engine.log import device_in, failure_in, read_log, read_start_log
 from kvchat.backend.engine.spec import EngineSpec
 from kvchat.backend.engine.state import (
+    ContextSizes,
     EngineFacts,
     EngineState,
     RunFolder,

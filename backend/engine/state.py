@@ -1,15 +1,18 @@
-"""The files through which every kvchat process finds a home's engine."""
+"""The files through which every kvchat process finds a home's engine.
+
+Every start of an engine waits for its supervisor to import this module, so it imports little.
+"""
 
 import json
 import os
 import shutil
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from kvchat.backend.checkpoints.staging import sweep
-from kvchat.backend.engine.growth import ContextSizes
 from kvchat.backend.home import Home, write_private
 from kvchat.backend.locks import is_held
 from kvchat.backend.waiting import POLL_SECONDS, Wait
@@ -66,6 +69,28 @@ class EngineFacts:
     marker: str | None = None
     # Older engines save nothing, or cannot count an image's tokens, while they have a projector.
     can_save: bool = True
+
+
+@dataclass(frozen=True)
+class ContextSizes:
+    """All in tokens. They are worked out before the engine starts, while its memory is free."""
+
+    # What the engine is started with.
+    chosen: int = 0
+    # What it would be started with for a short chat that sets no `ctx_size`.
+    usual: int = 0
+    # The most that it may grow to without asking the user.
+    limit: int = 0
+    # Larger contexts that the memory holds, each with the number of layers that it moves off the
+    # GPU, wholly or only their experts.
+    costly: Sequence[tuple[int, int]] = ()
+
+    def after_failure(self) -> "ContextSizes | None":
+        """What to try if the engine could not start with a grown context. It then grows no more."""
+        if not self.usual < self.chosen <= self.limit:
+            return None
+        smaller = max(self.chosen // 2, self.usual)
+        return replace(self, chosen=smaller, limit=smaller, costly=())
 
 
 @dataclass(frozen=True)
