@@ -9,8 +9,8 @@ from kvchat.backend.home import write_private
 from kvchat.backend.slots import connector
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
-from tests.support.cli import run
 from tests.support.faulty import ENDING, event, latest_chat, response, says
+from tests.support.in_process import run
 
 JSON = "application/json"
 NONSENSE = {

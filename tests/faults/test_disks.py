@@ -7,8 +7,9 @@ import pytest
 
 from kvchat.backend.engine.state import stop_engine
 from kvchat.sessions.store.chats import Store
+from tests.support import cli
 from tests.support.chats import Session, assert_instant, tiny, words
-from tests.support.cli import run, run_json, tiny_flags
+from tests.support.cli import tiny_flags
 from tests.support.engines import wait_until
 from tests.support.faulty import (
     ENDING,
@@ -23,6 +24,7 @@ from tests.support.faulty import (
     small_disk,
     staged_files,
 )
+from tests.support.in_process import run, run_json
 from tests.support.records import chain
 
 pytestmark = needs_posix
@@ -61,7 +63,7 @@ def test_a_cache_with_no_room_from_the_start_does_not_stop_a_reply(home):
 
 
 def test_a_state_that_cannot_be_staged_costs_only_the_checkpoint(home):
-    result = run("ask", words(1000), *tiny_flags("dense"), **files_limited_to(600_000))
+    result = cli.run("ask", words(1000), *tiny_flags("dense"), **files_limited_to(600_000))
     assert "not saved" in result.stderr and "full" in result.stderr
     assert latest_chat(home).messages[-1].text == result.stdout.rstrip("\n")
     assert staged_files(home) == []
@@ -70,7 +72,7 @@ def test_a_state_that_cannot_be_staged_costs_only_the_checkpoint(home):
 def test_a_message_that_does_not_fit_on_the_disk_is_refused_whole(home, server):
     add_chat(home)
     command = ("ask", "--chat", "chat", "--url", server.url)
-    refused = run(*command, input=words(100_000), status=1, **files_limited_to(300_000))
+    refused = cli.run(*command, input=words(100_000), status=1, **files_limited_to(300_000))
     assert "space" in refused.stderr
     assert len(latest_chat(home).messages) == 2
     assert_sound(home)

@@ -15,9 +15,10 @@ from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.store.chats import Store
 from kvchat.sessions.workspace import Workspace
 from tests.support.chats import Session, tiny, words
-from tests.support.cli import run, run_json, tiny_flags
+from tests.support.cli import tiny_flags
 from tests.support.engines import GENERATIONS
 from tests.support.faulty import ENDING, engine_processes, event, response, says, staged_files
+from tests.support.in_process import run, run_json
 from tests.support.records import chain
 
 KEY = "sk-qzxjvkw-0123456789"

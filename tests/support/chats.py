@@ -9,11 +9,18 @@ from kvchat.sessions.conversation.editing import ACTIVE, new_message
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.sessions.workspace import Workspace
 from tests.support.engines import llama_server
-from tests.support.models import tiny_model
+from tests.support.models import FAMILIES, tiny_model
 from tests.support.vocabulary import WORDS
 
 # The promise: no more than this is ever read again.
 FEW = 8
+# Families with engine generations. The old engine differs in how it steps back in a window or a
+# recurrent state, and a hybrid has both a recurrent state and a dense model's rows.
+FAMILIES_AND_GENERATIONS = [
+    *((family, "new") for family in FAMILIES),
+    ("sliding", "old"),
+    ("hybrid", "old"),
+]
 
 
 def words(count, seed=0):

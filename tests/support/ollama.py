@@ -35,7 +35,7 @@ TEMPLATE = """{{- if .Tools }}<|im_start|>system
 
 
 def loaded_context(url, model):
-    loaded = httpx.get(f"{url}/api/ps", trust_env=False).json()["models"]
+    loaded = httpx.get(f"{url}/api/ps", trust_env=False, verify=False).json()["models"]
     return next(each["context_length"] for each in loaded if each["name"] == f"{model}:latest")
 
 
@@ -134,7 +134,7 @@ class RealOllama:
 
     def create(self, name, *paths, template=TEMPLATE):
         files = {}
-        with httpx.Client(base_url=self.url, trust_env=False, timeout=60) as client:
+        with httpx.Client(base_url=self.url, trust_env=False, verify=False, timeout=60) as client:
             for path in paths:
                 content = path.read_bytes()
                 digest = files[path.name] = f"sha256:{hashlib.sha256(content).hexdigest()}"
@@ -157,7 +157,7 @@ def real_ollama(folder):
     try:
         while process.poll() is None:
             with suppress(httpx.TransportError):
-                httpx.get(url, trust_env=False)
+                httpx.get(url, trust_env=False, verify=False)
                 break
             time.sleep(0.1)
         yield RealOllama(url)

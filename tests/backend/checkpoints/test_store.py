@@ -4,6 +4,7 @@ import random
 import sqlite3
 import struct
 from concurrent.futures import wait
+from functools import cache
 from itertools import pairwise
 
 import pytest
@@ -24,13 +25,14 @@ SPACE = CacheNamespace({"weights": "a"})
 LAYERS, ROW = 4, 256
 
 
+@cache
+def row(token, layer):
+    return random.Random(token * 9 + layer).randbytes(ROW)
+
+
 def state(tokens, private=0):
     """A header, each layer's rows for all tokens, and bytes that no other state shares."""
-    rows = (
-        random.Random(token * 9 + layer).randbytes(ROW)
-        for layer in range(LAYERS)
-        for token in tokens
-    )
+    rows = (row(token, layer) for layer in range(LAYERS) for token in tokens)
     header = struct.pack("<III", 0x67677371, 2, len(tokens)) + tokens.tobytes()
     return header + b"".join(rows) + random.Random(tokens.tobytes()).randbytes(private)
 

@@ -9,9 +9,8 @@ from kvchat.backend.engine.state import running_engine
 from kvchat.backend.events import Delta, EngineReady, Notice, Status
 from kvchat.sessions import Attachment, Workspace
 from kvchat.sessions.conversation.editing import new_message
-from tests.support.chats import FEW, Session, evaluated, tiny, words
-from tests.support.engines import GENERATIONS, wait_until
-from tests.support.models import FAMILIES
+from tests.support.chats import FAMILIES_AND_GENERATIONS, FEW, Session, evaluated, tiny, words
+from tests.support.engines import wait_until
 from tests.support.serving import Served, message
 
 # What the tiny models' template adds after a message, and a little white space before it.
@@ -119,8 +118,7 @@ def test_served_text_that_was_never_seen_is_new(home):
     assert counts["reprocessed_tokens"] == 0 and counts["new_tokens"] > 120
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "generation"), FAMILIES_AND_GENERATIONS)
 def test_retries_in_a_row_read_almost_nothing(home, family, generation):
     with Session(home, tiny(family, generation, temperature=0)) as session:
         session.chat.post(words(479))

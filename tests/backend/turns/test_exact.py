@@ -6,8 +6,15 @@ import pytest
 
 from kvchat.backend.errors import Cancelled
 from kvchat.backend.events import Reading
-from tests.support.chats import Session, assert_instant, evaluated, stop_after, tiny, words
-from tests.support.engines import GENERATIONS
+from tests.support.chats import (
+    FAMILIES_AND_GENERATIONS,
+    Session,
+    assert_instant,
+    evaluated,
+    stop_after,
+    tiny,
+    words,
+)
 from tests.support.models import FAMILIES
 
 
@@ -20,8 +27,7 @@ def rebuilt(session, reply):
     return again
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "generation"), FAMILIES_AND_GENERATIONS)
 def test_live_restored_and_rebuilt_replies_are_identical(home, family, generation):
     with Session(home, tiny(family, generation, exact=True, system=words(20))) as session:
         live = session.talk(4, length=90)[-1]

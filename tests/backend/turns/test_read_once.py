@@ -8,6 +8,7 @@ from kvchat.backend.events import Background, Delta, Reading, SaveState
 from kvchat.backend.turns import execute, save_policy
 from kvchat.sessions.chat.records import Attachment
 from tests.support.chats import (
+    FAMILIES_AND_GENERATIONS,
     FEW,
     Session,
     assert_instant,
@@ -44,8 +45,7 @@ def test_any_branch_after_a_restart(home, family, generation):
         check_branches(session)
 
 
-@every_generation
-@every_family
+@pytest.mark.parametrize(("family", "generation"), FAMILIES_AND_GENERATIONS)
 def test_any_branch_on_a_server_with_default_flags(home, tmp_path, monkeypatch, family, generation):
     monkeypatch.setenv("KVCHAT_API_KEY", KEY)
     with (
@@ -73,8 +73,7 @@ def test_the_engines_own_counter_agrees(home, family):
     assert evaluated(reply) <= counted <= reply.run.counts.new_tokens + FEW
 
 
-@every_generation
-@every_family
+@pytest.mark.parametrize(("family", "generation"), FAMILIES_AND_GENERATIONS)
 def test_retry_and_continue_after_a_restart(home, family, generation):
     with Session(home, tiny(family, generation)) as session:
         session.say()
