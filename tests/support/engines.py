@@ -18,6 +18,8 @@ GENERATIONS = ("new", "old")
 KEY = "test-key-4711"
 # A llama-server program that takes the place of the built-in engine as the "new" generation.
 OWN_BUILD = os.environ.get("KVCHAT_TEST_LLAMA_SERVER")
+# For plain HTTP on this machine. httpx would otherwise spend 50 ms a call loading certificates.
+LOCAL = {"trust_env": False, "verify": False}
 
 
 def llama_server(generation):
@@ -51,9 +53,7 @@ def kill_engine(home):
 
 def evaluated_tokens(url, key):
     """The server's own count of all prompt tokens that it has evaluated."""
-    answer = httpx.get(
-        f"{url}/metrics", headers={"Authorization": f"Bearer {key}"}, trust_env=False
-    )
+    answer = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {key}"}, **LOCAL)
     return int(float(re.search(r"^llamacpp:prompt_tokens_total (\S+)", answer.text, re.M)[1]))
 
 
@@ -112,11 +112,11 @@ class UserServer:
 
     def post(self, path, **body):
         headers = {"Authorization": f"Bearer {KEY}"}
-        return httpx.post(self.url + path, json=body, headers=headers, trust_env=False, timeout=60)
+        return httpx.post(self.url + path, json=body, headers=headers, timeout=60, **LOCAL)
 
     def _is_up(self):
         assert self._process.poll() is None, f"the server exited: {self.command}"
         try:
-            return httpx.get(f"{self.url}/health", trust_env=False).status_code == 200
+            return httpx.get(f"{self.url}/health", **LOCAL).status_code == 200
         except httpx.TransportError:
             return False

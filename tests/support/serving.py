@@ -13,6 +13,7 @@ from kvchat.backend.service import Backend
 from kvchat.sessions.settings.config import load_config
 from kvchat.sessions.settings.targets import target_for
 from kvchat.tui.cli.serve import request_parser
+from tests.support.engines import LOCAL
 
 KEY = "serve-key-0815"
 CHAT, TEXT = "/chat/completions", "/completions"
@@ -43,9 +44,7 @@ class Served:
         self.about = self._server.start(parser, KEY, self._hear, ignore, self._origins)
         self.url = self._server.url
         headers = {"Authorization": f"Bearer {KEY}"}
-        self.http = httpx.Client(
-            base_url=self.url, headers=headers, trust_env=False, verify=False, timeout=120
-        )
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, **LOCAL)
         self._thread = threading.Thread(target=self._server.run, daemon=True)
         self._thread.start()
         return self
@@ -65,14 +64,16 @@ class Served:
 
     def anthropic(self, api_key=KEY):
         # The SDKs take seconds to import, and most tests need neither.
-        from anthropic import Anthropic
+        from anthropic import Anthropic, DefaultHttpxClient
 
-        return Anthropic(base_url=self.url.removesuffix("/v1"), api_key=api_key, max_retries=0)
+        url, http = self.url.removesuffix("/v1"), DefaultHttpxClient(**LOCAL)
+        return Anthropic(base_url=url, api_key=api_key, max_retries=0, http_client=http)
 
     def openai(self):
-        from openai import OpenAI
+        from openai import DefaultHttpxClient, OpenAI
 
-        return OpenAI(base_url=self.url, api_key=KEY, max_retries=0)
+        http = DefaultHttpxClient(**LOCAL)
+        return OpenAI(base_url=self.url, api_key=KEY, max_retries=0, http_client=http)
 
     def post(self, path=CHAT, **body):
         response = self.http.post(path, json=body)

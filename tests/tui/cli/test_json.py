@@ -20,10 +20,11 @@ def printed(*arguments, **options):
 
 
 def test_each_command_prints_the_documented_fields():
-    answer = run_json("ask", "the dog", "--logprobs", *tiny_flags())
+    # The tiny model writes no code block, so --extract ends with a warning.
+    answer = run_json("ask", "the dog", "--logprobs", "--extract", *tiny_flags(), status=3)
     chat = answer["chat_id"]
     assert answer.keys() == documented("ask")
-    assert printed("replay", chat, "--logprobs") == documented("ask", "replay") - {"steps"}
+    assert printed("replay", chat, "--logprobs") == documented("ask", "replay") - {"steps", "code"}
     assert printed("tools", "--chat", chat) == documented("tools")
     assert printed("warm", chat) == documented("warm")
     assert printed("search", "dog") == documented("search")
