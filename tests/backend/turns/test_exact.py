@@ -43,13 +43,13 @@ def test_live_restored_and_rebuilt_replies_are_identical(home, family, generatio
 @pytest.mark.parametrize("family", FAMILIES)
 def test_random_use_never_changes_a_reply(home, monkeypatch, family):
     chance, replies = random.Random(family), []
+    actions = ["send"] * 5 + ["branch", "retry", "cancel", "abort", "restart"] * 2
     # So small that saving one checkpoint evicts others.
     monkeypatch.setenv("KVCHAT_CACHE_BUDGET", "2MB")
     with Session(home, tiny(family, exact=True, seed=None)) as session:
         replies.append(session.say())
-        for step in range(30):
+        for step, action in enumerate(chance.sample(actions, len(actions))):
             chat = session.chat
-            action = chance.choice(["send"] * 3 + ["branch", "retry", "cancel", "abort", "restart"])
             text = words(chance.choice([3, 40, 150]), step)
             if action == "send":
                 chat.post(text)
