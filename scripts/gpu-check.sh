@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Checks kvchat on a real GPU, in homes of its own. See --help, and docs/models.md.
+# Checks kvchat on a real GPU, in homes of its own. See --help, and docs/tried.md.
 #
 # With --llama-server it uses no network: $PYTHON, or else .venv, must have kvchat's dependencies
 # and pytest. Without, it first installs them and the engine ($BACKEND: auto, cuda or vulkan), and
