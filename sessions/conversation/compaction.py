@@ -174,7 +174,7 @@ def _divide(path: Sequence[Message], sizes: Sizes, is_for_summary: bool) -> _Div
     if (room := sizes.room - question_tokens) < 0 and question:
         raise InputError(
             "The last message alone is too long for the context.",
-            "Raise --ctx-size, or send it in parts.",
+            "Send it in parts, or raise --ctx-size if the model allows more.",
         )
     if not any(message.role != "summary" for message in seen):
         raise InputError("There is nothing to compact yet.", "Try again when the chat is longer.")
