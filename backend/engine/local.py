@@ -29,7 +29,13 @@ from kvchat.backend.engine.launch import (
     launches,
     partial_offload_notice,
 )
-from kvchat.backend.engine.log import device_in, failure_in, read_log, read_start_log
+from kvchat.backend.engine.log import (
+    device_in,
+    failure_in,
+    read_log,
+    read_start_log,
+    unreached_servers_in,
+)
 from kvchat.backend.engine.spec import EngineSpec
 from kvchat.backend.engine.state import (
     ContextSizes,
@@ -120,6 +126,9 @@ class LocalEngines:
                 report(Notice(f"{problem} Falling back to the built-in engine {place}."))
             if engine := self._try_launch(spec, launch, report, cancel):
                 log, context = read_log(self._home.engine_log), engine.about.context_size or 0
+                for address in unreached_servers_in(log):
+                    missing = f"The RPC server at {address} did not answer, so it is not in use."
+                    report(Notice(f"{missing} Start it, then run `kvchat engine stop`."))
                 if notice := partial_offload_notice(spec, launch, log, context):
                     report(Notice(notice))
                 return engine

@@ -66,6 +66,11 @@ def layers_in(log: str) -> tuple[int, int]:
     return int(offloaded) - sum(map(int, overflowing.values())), int(total)
 
 
+def unreached_servers_in(log: str) -> list[str]:
+    """The addresses of the RPC servers that did not answer. The engine starts without them."""
+    return list(dict.fromkeys(re.findall(r"Failed to connect to (\S+)", log)))
+
+
 def config_files_in(log: str) -> list[Path]:
     """The `config.ini` files from which a recent llama-server has taken arguments of its own."""
     return [Path(name.strip()) for name in re.findall(r"using config file: (.+)", log)]

@@ -9,6 +9,7 @@ import pytest
 
 from kvchat.backend.checkpoints.slotfile import parse_slot_file
 from kvchat.backend.engine.state import running_engine
+from kvchat.backend.events import Notice
 from tests.support.chats import Session, assert_instant, tiny, words
 from tests.support.engines import OWN_BUILD, free_port, wait_until
 from tests.support.models import FAMILIES, tiny_model
@@ -53,6 +54,17 @@ def test_slot_files_parse_with_and_without_a_drafter(home, monkeypatch, speculat
         assert_instant(restored, "disk")
         assert_instant(session.say(after=first.id))
         assert bool(restored.run.drafted_tokens) == (speculation != "off")
+
+
+def test_an_rpc_server_that_has_stopped_is_named(home, monkeypatch):
+    events = []
+    with rpc_server() as running:
+        with rpc_server() as stopped:
+            monkeypatch.setenv("KVCHAT_ENGINE_EXTRA_ARGS", f"--rpc {running},{stopped}")
+        with Session(home, tiny()) as session:
+            assert session.say(listener=events.append).text
+    (notice,) = [event.text for event in events if isinstance(event, Notice)]
+    assert f"{stopped} did not answer" in notice
 
 
 @pytest.mark.parametrize("family", FAMILIES)
