@@ -12,8 +12,10 @@ _SHARE_OF_TIME = 0.1
 _MOST_WRITES_TO_REREAD = 5
 # A kill in the middle of a long message loses at most about this much reading.
 PROGRESS_SECONDS = 20
+# A longer write would delay the user's next message, so a dense state waits for a pause.
 _SLOW_WRITE_SECONDS = 0.5
 _SHORTEST_PAUSE_SECONDS = 3
+# Without a RAM disk each save writes the whole state to the SSD, so optional ones are made rarer.
 _WEAR_FACTOR = 10
 
 
