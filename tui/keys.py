@@ -39,7 +39,7 @@ _CHAT = [
     _with_priority(
         bind("shift+tab,ctrl+up", "browse", "chat.messages", "Move through the messages")
     ),
-    bind("f2", "command('answer')", "chat.answer", "End the reasoning, and get the answer"),
+    bind("f4", "command('answer')", "chat.answer", "End the reasoning, and get the answer"),
     bind("pageup", "page(-1)", "chat.page_up", "Scroll up"),
     bind("pagedown", "page(1)", "chat.page_down", "Scroll down"),
     bind("ctrl+l,ctrl+end", "latest", "chat.latest", "Return to the end"),
