@@ -68,6 +68,8 @@ class Prompt:
         self._policy = policy
         self._find_boundary = find_boundary
         self._question_starts: dict[int, int] = {}
+        # Warming asks for the points again for each of its goals, and one guess serves them all.
+        self._has_guessed = False
         self._attachment_ends: dict[int, SavePoint | None] = {}
 
     def question_start(self, count: int) -> int:
@@ -127,7 +129,7 @@ class Prompt:
         begun = len(counts)
         if counts and self.question_start(counts[-1]) > position:
             begun = bisect_right(counts, position, key=self.question_start)
-        if len(counts) - begun > _FEW:
+        if len(counts) - begun > _FEW and not self._has_guessed:
             self._guess_question_starts()
         points = []
         # `position` may be short of the end of the attachments of the last message begun.
@@ -209,6 +211,7 @@ class Prompt:
     def _guess_question_starts(self) -> None:
         """Find all in one pass, since rendering each would take time quadratic in the history."""
         guesses = self._renderer.boundary_guesses(self._history, self.tokens)
+        self._has_guessed = True
         counts = list(guesses)
         checked = counts[:1] + counts[len(counts) // 2 :][:1] + counts[-1:]
         if all(guesses[count] == self.question_start(count) for count in checked):
