@@ -8,7 +8,7 @@ import pytest
 from kvchat.backend.engine.state import RunFolder, read_state
 from kvchat.sessions.store.chats import Store
 from tests.support.chats import Session, assert_instant, tiny, words
-from tests.support.cli import start, tiny_flags
+from tests.support.cli import FOREGROUND, start, tiny_flags
 from tests.support.engines import wait_until
 from tests.support.faulty import (
     PATIENCE_SECONDS,
@@ -24,10 +24,6 @@ from tests.support.records import chain
 
 pytestmark = needs_posix
 
-# A runner in the background ignores these signals, and its children would inherit that.
-FOREGROUND = {
-    "preexec_fn": lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)]
-}
 PRESS_DURING_IMPORT = """
 import signal, sys
 

@@ -1,12 +1,17 @@
 """The `kvchat` command as a real process."""
 
 import json
+import signal
 import subprocess
 import sys
 
 from tests.support.models import tiny_model
 
 COMMAND = [sys.executable, "-m", "kvchat.tui"]
+# A runner in the background ignores these signals, and its children would inherit that.
+FOREGROUND = {
+    "preexec_fn": lambda: [signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)]
+}
 
 
 def start(*arguments, **options):

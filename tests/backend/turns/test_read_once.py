@@ -258,7 +258,11 @@ def test_progress_through_a_long_message_survives_a_crash(home, monkeypatch, fam
             session.chat.send(words(2000), listener=crash)
         session.restart()
         assert session.chat.retry().run.counts.reused_tokens == 1024
-        assert session.workspace.cache_stats().checkpoints <= 2
+        # Each state of progress stays until it is evicted, and the crash made none twice.
+        query = "SELECT length FROM marks WHERE kind = 'PROGRESS' ORDER BY length"
+        session.workspace.backend.finish_saves()
+        kept = session.workspace.backend._cache.store.index.rows(query)
+        assert [length for (length,) in kept] == list(range(256, 1537, 256))
 
 
 def test_costs_are_right_again_after_the_cache_is_cleared_and_warmed(home):

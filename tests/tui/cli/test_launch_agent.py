@@ -49,7 +49,7 @@ def test_the_agent_gets_a_server_the_terminal_and_its_exit_status(home, tmp_path
     variables = {"PATH": str(tmp_path), "HOME": str(user), "ANTHROPIC_API_KEY": "made-up"}
     model = tiny_model("hybrid", template=tool_template())
     arguments = ("launch", "claude", *cli.tiny_flags(), "-m", model, "--", "--model", "a b")
-    options = {"env": os.environ | variables, "start_new_session": True}
+    options = {"env": os.environ | variables, "start_new_session": True, **cli.FOREGROUND}
     with cli.start(*arguments, **options) as process:
         try:
             passed, environment, heeds_ctrl_c, *statuses = json.loads(process.stdout.readline())
