@@ -37,6 +37,8 @@ def model(tmp_path):
 def installer(monkeypatch, gpus):
     """A 12 GB card, and an install that stays half done until it is told how to end."""
     gpus.append(detect.Gpu("NVIDIA", "GeForce RTX 3060", 12 * 2**30))
+    # With more RAM beside the card, a mixture of experts would be recommended.
+    monkeypatch.setattr(detect, "_spare_ram", lambda: 4 * 2**30)
 
     class Installer:
         go_on, cancelled, error = threading.Event(), threading.Event(), None
@@ -122,8 +124,8 @@ async def test_what_is_not_a_model_is_refused_in_place(workspace, model):
 
 
 async def start_install(shown):
-    await shown.until("Set up your GeForce RTX 3060")
-    assert "qwen3.5-9b" in shown.selected
+    await shown.until("recommended")
+    assert "GeForce RTX 3060" in shown.lines[0] and "gemma-4-12b" in shown.selected
     assert "recommended" in shown.selected
     await shown.press("enter")
     assert "Use your GPU?" in shown.text
@@ -135,16 +137,24 @@ async def test_the_first_run_offers_the_gpu_engine(workspace, installer):
     async with showing(ModelsScreen, workspace, True, None) as shown:
         await start_install(shown)
         installer.go_on.set()
-        assert await chosen(shown) == "qwen3.5-9b"
+        assert await chosen(shown) == "gemma-4-12b"
         assert len(shown.app.screen_stack) == 1
 
 
+async def test_the_list_ends_with_a_row_that_sets_up_the_gpu(workspace, installer):
+    async with showing(ModelsScreen, workspace, False, None, size=(80, 40)) as shown:
+        await shown.until("Set up your GeForce RTX 3060")
+
+
 async def test_a_refusal_of_the_gpu_engine_is_remembered(workspace, installer):
-    for keys in (["enter", "2"], ["enter"]):
+    for is_asked in (True, False):
         async with showing(ModelsScreen, workspace, True, None) as shown:
-            await shown.until("Set up your GeForce RTX 3060")
-            await shown.press(*keys)
-            assert await chosen(shown)
+            await shown.until("recommended")
+            await shown.press("enter")
+            if is_asked:
+                await shown.until("Use your GPU?")
+                await shown.press("2")
+            assert await chosen(shown) == "gemma-4-12b"
 
 
 async def test_a_failed_install_is_explained_and_does_not_block_the_chat(workspace, installer):
@@ -154,7 +164,7 @@ async def test_a_failed_install_is_explained_and_does_not_block_the_chat(workspa
         installer.go_on.set()
         await shown.until("cannot be reached. Check the network.")
         await shown.press("enter")
-        assert await chosen(shown) == "qwen3.5-9b"
+        assert await chosen(shown) == "gemma-4-12b"
 
 
 async def test_escape_cancels_the_install(workspace, installer):
@@ -164,4 +174,4 @@ async def test_escape_cancels_the_install(workspace, installer):
         await shown.until(installer.cancelled.is_set)
         await shown.press("enter")
         await shown.press("2")
-        assert await chosen(shown) == "qwen3.5-9b"
+        assert await chosen(shown) == "gemma-4-12b"
