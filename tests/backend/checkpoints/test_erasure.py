@@ -137,8 +137,10 @@ def test_deleting_many_chats_copies_each_kept_byte_at_most_once(home, monkeypatc
 
 @needs_posix
 def test_a_deletion_that_is_killed_is_finished_later_and_spares_the_other_chats(home):
-    chance, kills_in_erasure = random.Random(0), 0
-    for number in range(KILLS // 4):
+    chance, kills_in_erasure, spread_seconds = random.Random(0), 0, 0.02
+    wanted = KILLS // 4
+    # A kill that misses the erasure is checked too. It does not count, and the next comes sooner.
+    for number in range(5 * wanted):
         shutil.rmtree(home.data.parent, ignore_errors=True)
         ids = add_chats(home, 12, size=1_000_000)
         doomed, kept = ids[::2], ids[1::2]
@@ -147,14 +149,18 @@ def test_a_deletion_that_is_killed_is_finished_later_and_spares_the_other_chats(
                 deleting.reach(lambda gone=doomed[0]: gone not in store.chat_ids())
             else:
                 deleting.reach(home.pending_erasure.exists)
-            time.sleep(chance.uniform(0, 0.02))
-        kills_in_erasure += home.pending_erasure.exists()
+            time.sleep(chance.uniform(0, spread_seconds))
+        is_hit = home.pending_erasure.exists()
+        kills_in_erasure += is_hit
+        spread_seconds *= 1.2 if is_hit else 0.4
         assert_sound(home)
         with Workspace(home) as workspace:
             assert workspace.store.chat_ids() == set(kept)
             assert workspace.cache_stats().checkpoints >= len(kept)
         assert chats_on_disk(home.checkpoints, ids) == kept
-    print("kills in the middle of an erasure:", kills_in_erasure)
+        if kills_in_erasure == wanted:
+            break
+    print(f"{kills_in_erasure} of {number + 1} kills came in the middle of an erasure")
     assert kills_in_erasure
 
 
