@@ -59,7 +59,9 @@ def find_options(home: Home, folders: Sequence[str], current: str | None) -> Mod
     unused = install.gpu_without_engine(home)
     gpu = unused.name if unused else None
     if gpu:
-        rows += _section("Speed", [ModelRow("gpu", f"Set up your {gpu}", details=gpu_offer(gpu))])
+        # It comes first, because the catalogue fills a small screen.
+        offer = ModelRow("gpu", f"Set up your {gpu}", details=gpu_offer(gpu))
+        rows = _section("Speed", [offer]) + rows
     # With no GPU, suggest the default: it is quick, and if it cannot be downloaded kvchat
     # falls back on the starter model.
     default = catalogue.default_entry()

@@ -141,8 +141,9 @@ async def test_the_first_run_offers_the_gpu_engine(workspace, installer):
         assert len(shown.app.screen_stack) == 1
 
 
-async def test_the_list_ends_with_a_row_that_sets_up_the_gpu(workspace, installer):
-    async with showing(ModelsScreen, workspace, False, None, size=(80, 40)) as shown:
+async def test_a_small_screen_shows_the_row_that_sets_up_the_gpu(workspace, installer):
+    async with showing(ModelsScreen, workspace, True, None, size=(80, 24)) as shown:
+        await shown.until("recommended")
         await shown.until("Set up your GeForce RTX 3060")
 
 
