@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvchat.backend.checkpoints.slotfile import FIRST_VERSION_WITH_APPENDIX
 from kvchat.backend.engine.growth import grown_context
 from kvchat.backend.engine.vision import Vision
 from kvchat.backend.errors import LargerContext, ModelError
@@ -83,6 +84,15 @@ class Engine:
     def projector_token(self) -> int:
         """What ends each image among a state's tokens. 0 if no state with images can be used."""
         return self.vision.projector_token if self.vision else 0
+
+    @property
+    def erases_own_checkpoints(self) -> bool:
+        """Whether erasing a slot is known to drop the engine's checkpoints of what it held.
+
+        b9222 keeps them. Builds that write them into their slot files do not.
+        """
+        version = self.fingerprint.get("state_format", "")
+        return version.isdigit() and int(version) >= FIRST_VERSION_WITH_APPENDIX
 
     @property
     def can_cut_back(self) -> bool:

@@ -227,7 +227,7 @@ class Slot:
 
     def _load(self, name: str, contents: SlotContents) -> None:
         self.invalidate()
-        if not self.engine.can_cut_back:
+        if not (self.engine.can_cut_back or self.engine.erases_own_checkpoints):
             self.engine.api.clear(self.number)
         # A draft model's state is not in the file, and fails the next request unless it is empty.
         self.engine.api.erase(self.number)

@@ -59,8 +59,7 @@ def record(renderer, sent, outcome, read):
     seen = (array(prompt.typecode, tokens) for each in earlier for tokens in each["beginnings"])
     shared = max((common_length(prompt, tokens) for tokens in seen), default=0)
     start = len(renderer.boundary(history.first(0)))
-    # Before it restores a state on a hybrid, kvchat clears the slot by having two tokens read.
-    start_read = start - (outcome.counts.prompt_tokens - read) - 2
+    start_read = start - (outcome.counts.prompt_tokens - read)
     line = {
         "system": history.system,
         "tools": tools,

@@ -10,7 +10,7 @@ from kvchat.backend.errors import RequestRefused
 from kvchat.backend.http.api import Api
 from kvchat.backend.prompt.rendering import PromptRenderer
 from tests.support.chats import Session, assert_instant, on_server, tiny, words
-from tests.support.engines import GENERATIONS, KEY, UserServer, llama_server
+from tests.support.engines import KEY, UserServer, llama_server
 from tests.support.models import tiny_model
 
 
@@ -146,15 +146,22 @@ def test_min_step_spaces_checkpoints_and_keeps_the_latest(home, monkeypatch):
         assert "thinned" in session.say(after=replies[1].id).run.counts.miss_reason
 
 
-@pytest.mark.parametrize("generation", GENERATIONS)
-def test_a_restored_state_is_not_mixed_with_another_chats(home, generation):
-    """Older engines keep their own checkpoints across a restore, and would answer from them."""
-    settings = tiny("recurrent", generation, exact=True)
+@pytest.mark.parametrize("generation", ["new", "middle", "old"])
+@pytest.mark.parametrize("family", ["recurrent", "hybrid"])
+def test_a_restored_state_is_not_mixed_with_another_chats(home, family, generation):
+    """b9222 keeps its own checkpoints across a restore, and would answer from them."""
+    settings = tiny(family, generation)
     with Session(home, settings) as first, Session(home, settings) as second:
-        replies = first.talk(3, length=200)
+        last = first.talk(3, length=200)[-1]
         second.say(words(150, 7))
-        branch = first.say(after=replies[0].id)
-        assert branch.run.logprobs == first.cold_logprobs(branch)
+        first.chat.prepare()
+        engine = first.workspace.backend.last_engine(first.chat.target())
+        # This ends inside the restored state, and after the other chat's last checkpoint.
+        prompt = PromptRenderer(engine).boundary(first.chat.history(last.id))[:400]
+        _, inside = engine.api.next_logprobs(0, prompt)
+        engine.api.clear(0)
+        _, cold = engine.api.next_logprobs(0, prompt)
+        assert cold and inside == pytest.approx(cold, abs=0.02)
 
 
 def test_a_sliding_state_is_never_cut_back(home, monkeypatch):
