@@ -63,19 +63,25 @@ def question(number):
     return words(5, 9000 + number)
 
 
-def start_engine(settings):
-    """Start it from an empty chat, so that no checkpoint is unpacked while the model loads."""
+def start_engine(settings, images=()):
+    """Start it from a new chat, so that no checkpoint is unpacked while the model loads.
+
+    The projector is loaded only for a chat that has `images`.
+    """
     with Workspace() as workspace:
-        workspace.new_chat(settings).start_engine()
+        chat = workspace.temporary_chat(settings)
+        if images:
+            chat.post("Look.", images)
+        chat.start_engine()
 
 
-def restarted(session):
+def restarted(session, images=()):
     """The session's chat after a restart, with a new engine up and nothing restored yet.
 
     A clock that starts here covers the whole restore, as it does for the stock engine.
     """
     session.restart()
-    start_engine(session.chat.settings)
+    start_engine(session.chat.settings, images)
     return session.chat
 
 

@@ -26,7 +26,7 @@ def run():
         messages = PromptRenderer(engine).messages(session.chat.history(leaf))
         turns = []
         for number in range(1, RESTARTS + 1):
-            turns.append(first_token(restarted(session), question(number), leaf))
+            turns.append(first_token(restarted(session, [file]), question(number), leaf))
         plain = Plain(model)
         plain.command += ["--mmproj", str(projector)]
         with plain:
