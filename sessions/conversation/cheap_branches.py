@@ -110,10 +110,11 @@ def save_before_leaving(chat: ModelChat, end: str, listener: Listener, cancel: C
 
 def _what_is_answered(path: Sequence[Message]) -> str:
     last = next((each for each in reversed(path) if each.role in ("user", "assistant")), None)
-    answered = None if last is None else last.id if last.role == "user" else last.parent_id
-    if answered is None:
+    if last is not None and last.role == "user":
+        return last.id
+    if last is None or last.parent_id is None:
         raise InputError("There is no message to answer again.", "Send one first.")
-    return answered
+    return last.parent_id
 
 
 def _unused_seeds(chosen: int | None, replies: Sequence[Message]) -> Iterator[int | None]:

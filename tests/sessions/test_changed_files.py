@@ -34,12 +34,6 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def workspace(home):
-    with Workspace(home) as workspace:
-        yield workspace
-
-
-@pytest.fixture
 def chat(workspace):
     chat = workspace.new_chat()
     chat.post("Why?", ["src"])

@@ -32,12 +32,6 @@ def server():
 
 
 @pytest.fixture
-def workspace(home):
-    with Workspace(home) as workspace:
-        yield workspace
-
-
-@pytest.fixture
 def chat(workspace, server):
     chat = workspace.new_chat(ChatSettings(url=server.url, ctx_size=4096))
     chat.send("What is this?", ["a.py"])

@@ -21,7 +21,7 @@ from kvchat.backend.serve.parsing import ClientHints, Errand, ServedModel
 from kvchat.backend.serve.protocols.anthropic_messages import AnthropicMessages, MessageWriter
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli.serve import request_parser
-from tests.support.scripted import ScriptedServer, calls
+from tests.support.scripted import calls
 from tests.support.serving import CHAT, KEY, Served, events_of, message
 from tests.support.vision import picture
 
@@ -40,12 +40,6 @@ PAGE = "http://localhost:3000"
 
 class Town(pydantic.BaseModel):
     name: str
-
-
-@pytest.fixture
-def model():
-    with ScriptedServer() as server:
-        yield server
 
 
 @pytest.fixture

@@ -3,14 +3,12 @@
 import base64
 import json
 
-import pytest
-
 from kvchat.backend.events import Notice
 from kvchat.sessions.attachments import images
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from tests.support.chats import tiny
 from tests.support.puppet import OPENING, call, puppet_model, tool_template
-from tests.support.scripted import ScriptedServer, calls
+from tests.support.scripted import calls
 from tests.support.serving import CHAT, TEXT, Served, events_of, message
 from tests.support.vision import picture
 
@@ -27,18 +25,6 @@ def following(schema, **more):
 
 def text_of(answer):
     return answer["choices"][0]["message"]["content"]
-
-
-@pytest.fixture
-def model():
-    with ScriptedServer() as server:
-        yield server
-
-
-@pytest.fixture
-def served(home, model):
-    with Served(home, ChatSettings(url=model.url)) as server:
-        yield server
 
 
 def test_what_cannot_be_obeyed_is_refused_by_name(served, model):

@@ -23,22 +23,9 @@ from kvchat.backend.serve.tags import tagged
 from kvchat.sessions.settings.chat_settings import ChatSettings
 from kvchat.tui.cli.serve import request_parser
 from tests.support.engines import wait_until
-from tests.support.scripted import ScriptedServer
-from tests.support.serving import CHAT, TEXT, Served, events_of, message
+from tests.support.serving import CHAT, TEXT, events_of, message
 
 HELLO = {"messages": [message("user", "Hello")]}
-
-
-@pytest.fixture
-def model():
-    with ScriptedServer() as server:
-        yield server
-
-
-@pytest.fixture
-def served(home, model):
-    with Served(home, ChatSettings(url=model.url)) as server:
-        yield server
 
 
 def test_bad_requests_are_refused_in_openais_shape_and_reach_no_model(served, model):
